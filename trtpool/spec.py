@@ -26,7 +26,10 @@ class TensorSpec:
 
     def fits(self, shape: Shape, profile: int, first_axis: int = 0) -> bool:
         if not self.ranges:
-            return all(want in (-1, got) for want, got in zip(self.shape[first_axis:], shape[first_axis:], strict=True))
+            return all(
+                want in (-1, got)
+                for want, got in zip(self.shape[first_axis:], shape[first_axis:], strict=True)
+            )
         low, high = self.ranges[profile]
         return all(low[axis] <= shape[axis] <= high[axis] for axis in range(first_axis, len(shape)))
 
@@ -34,7 +37,9 @@ class TensorSpec:
         """For example "(1..64, 3, 224, 224)", or "(batch, 3)" where there are no limits."""
         if not self.ranges:
             names = self.dims or ("",) * len(self.shape)
-            return _tuple([name or "any" if size < 0 else size for size, name in zip(self.shape, names, strict=True)])
+            return _tuple(
+                [name or "any" if size < 0 else size for size, name in zip(self.shape, names, strict=True)]
+            )
         return " or ".join(
             _tuple([low if low == high else f"{low}..{high}" for low, high in zip(*bounds, strict=True)])
             for bounds in self.ranges
@@ -100,7 +105,9 @@ class ModelSpec:
         first_use: dict[str, tuple[str, int]] = {}
         for spec in self.inputs:
             shape = shapes[spec.name]
-            labels = [(f"dimension {dim!r}", size) for dim, size in zip(spec.dims, shape, strict=False) if dim]
+            labels = [
+                (f"dimension {dim!r}", size) for dim, size in zip(spec.dims, shape, strict=False) if dim
+            ]
             for label, size in [("the number of rows", shape[0]), *labels] if self.merge else labels:
                 other, expected = first_use.setdefault(label, (spec.name, size))
                 if size != expected:

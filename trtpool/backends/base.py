@@ -31,13 +31,13 @@ class Lane(Protocol):
     """
 
     def prepare(self, shapes: Mapping[str, Shape]) -> None:
-        """Start a batch whose inputs have these shapes. Raises InputError if the engine refuses them."""
+        """Start a batch whose inputs have these shapes."""
 
     def upload(self, name: str, pieces: Sequence[Array]) -> None:
         """Fill an input with contiguous pieces, one after the other. Rows left over are padding."""
 
-    def execute(self) -> Mapping[str, Shape]:
-        """Start the model, and return the shape of each output."""
+    def execute(self, keep: bool = False) -> Mapping[str, Shape]:
+        """Start the model, and return each output's shape. `keep` spends time to make these shapes fast."""
 
     def fetch(self) -> Tensors:
         """Wait for the outputs. The arrays are the lane's own, valid until its next batch."""
@@ -68,7 +68,11 @@ class Engine(Protocol):
     inputs: tuple[TensorSpec, ...]
     outputs: tuple[TensorSpec, ...]
 
-    def open_lane(self) -> Lane: ...
+    def open_lane(self, urgent: bool = False) -> Lane:
+        """The work of an `urgent` lane goes ahead of other lanes' on the device."""
+
+    def save_kernels(self) -> None:
+        """Keep whatever has been compiled so far for the next start."""
 
 
 class Device(Protocol):
@@ -80,10 +84,19 @@ class Device(Protocol):
         """Make the device current for this thread. Engines and lanes are used only inside it."""
 
 
-def run(lane: Lane, inputs: Mapping[str, Array]) -> Tensors:
+def run(lane: Lane, inputs: Mapping[str, Array], keep: bool = False) -> Tensors:
     """One whole batch. The arrays returned are the caller's."""
     lane.prepare({name: array.shape for name, array in inputs.items()})
     for name, array in inputs.items():
         lane.upload(name, [array if array.flags.c_contiguous else array.copy()])
-    lane.execute()
+    lane.execute(keep)
     return {name: array.copy() for name, array in lane.fetch().items()}
+
+
+def scatter(outputs: Tensors, targets: Mapping[str, Sequence[Array]]) -> None:
+    """What `Lane.deliver` does, for outputs that are already on the host."""
+    for name, pieces in targets.items():
+        source, start = outputs[name].reshape(-1), 0
+        for piece in pieces:
+            piece.reshape(-1)[:] = source[start : start + piece.size]
+            start += piece.size

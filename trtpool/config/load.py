@@ -25,7 +25,9 @@ class _Loader(yaml.SafeLoader):
         seen = set()
         for key, _ in node.value:
             if (text := str(key.value)) in seen:
-                raise yaml.MarkedYAMLError(problem=f"the key {text!r} appears twice", problem_mark=key.start_mark)
+                raise yaml.MarkedYAMLError(
+                    problem=f"the key {text!r} appears twice", problem_mark=key.start_mark
+                )
             seen.add(text)
         return super().construct_mapping(node, deep)
 
@@ -59,7 +61,11 @@ def _explain(error: ErrorDetails) -> str:
         return f"{key}: this key is required"
     if error["type"] == "extra_forbidden":
         close = difflib.get_close_matches(str(error["loc"][-1]), _known_keys(Section), n=1)
-        fix = f"unknown key; did you mean {close[0]!r}?" if close and close[0] != error["loc"][-1] else "unknown key here; remove it"
+        fix = (
+            f"unknown key; did you mean {close[0]!r}?"
+            if close and close[0] != error["loc"][-1]
+            else "unknown key here; remove it"
+        )
     return f"{key}: {reprlib.repr(error['input'])}: {fix}" if key else fix
 
 

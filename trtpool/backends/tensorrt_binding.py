@@ -1,0 +1,160 @@
+"""Tie execution contexts to one lane's buffers, for given input shapes."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from trtpool.backends import flavour
+from trtpool.backends.cuda import DeviceBuffer, PinnedBuffer, check, cu
+from trtpool.errors import DeviceError, InputError, JobError
+from trtpool.spec import Shape
+from trtpool.tensors import dtype_of
+
+if TYPE_CHECKING:
+    from trtpool.backends.tensorrt import TensorRTEngine
+
+
+@dataclass
+class Graph:
+    """A captured run. It replays fixed shapes at fixed addresses, in the state of its context."""
+
+    executable: Any
+    context: Any
+    outputs: dict[str, Shape]
+
+
+class Bindings:
+    """A lane's buffers, and the contexts and CUDA graphs that point into them."""
+
+    def __init__(self, engine: "TensorRTEngine", stream: int) -> None:
+        self._engine, self._stream = engine, stream
+        specs = engine.inputs + engine.outputs
+        self.itemsize = {spec.name: dtype_of(spec.dtype).itemsize for spec in specs}
+        self.buffers = {s.name: PinnedBuffer() if s.name in engine.on_host else DeviceBuffer() for s in specs}
+        self._activations = DeviceBuffer()
+        self._activations.reserve(engine.engine.device_memory_size_v2)
+        self._contexts: dict[tuple[int, bool], Any] = {}
+        self._graphs: dict[tuple[Shape, ...], Graph] = {}
+        self._allocator = _output_allocator(self.buffers)
+
+    def nbytes(self, name: str, shape: Shape) -> int:
+        return math.prod(shape) * self.itemsize[name]
+
+    def reserve(self, name: str, shape: Shape) -> None:
+        # Warm-up runs the largest shapes first, so buffers move only before there are graphs to lose.
+        if self.buffers[name].reserve(self.nbytes(name, shape)):
+            self._drop_graphs()
+
+    def launch(self, shapes: Mapping[str, Shape], capture: bool = False) -> dict[str, Shape]:
+        """Queue one run, and return the outputs' shapes. With `capture`, keep a graph of it if possible."""
+        key = tuple([shapes[spec.name] for spec in self._engine.inputs])
+        if graph := self._graphs.get(key):
+            check(cu.cuGraphLaunch(graph.executable, self._stream))
+            return graph.outputs
+        context, outputs = self._bind(shapes, capture)
+        self._enqueue(context)
+        if sized_by_data := [name for name, shape in outputs.items() if -1 in shape]:
+            check(cu.cuStreamSynchronize(self._stream))
+            return outputs | {name: self._allocator.shapes[name] for name in sized_by_data}
+        if capture and not self._engine.on_host and (executable := self._capture(context)):
+            self._graphs[key] = Graph(executable, context, outputs)
+        return outputs
+
+    def _bind(self, shapes: Mapping[str, Shape], for_graph: bool) -> tuple[Any, dict[str, Shape]]:
+        engine, log = self._engine, flavour.Log()
+        for profile in engine.profiles:
+            if all(spec.fits(shapes[spec.name], profile) for spec in engine.inputs):
+                context = self._context(profile, for_graph)
+                if self._set_inputs(context, shapes):
+                    return context, {
+                        spec.name: self._set_output(context, spec.name) for spec in engine.outputs
+                    }
+        raise InputError(f"the engine refuses inputs of shapes {dict(shapes)}: {log.reason()}")
+
+    def _context(self, profile: int, for_graph: bool) -> Any:
+        if context := self._contexts.get((profile, for_graph)):
+            return context
+        log = flavour.Log()
+        context = self._engine.contexts.create(for_graph)
+        if context is None or (profile and not context.set_optimization_profile_async(profile, self._stream)):
+            raise DeviceError(f"cannot create an execution context: {log.reason()}")
+        context.set_device_memory(self._activations.address, self._activations.capacity)
+        if not for_graph or os.environ.get("X_SHARE"):  # Changing a context's shapes would spoil its graph.
+            self._contexts[profile, for_graph] = context
+        return context
+
+    def _set_inputs(self, context: Any, shapes: Mapping[str, Shape]) -> bool:
+        for name, shape in shapes.items():
+            if not (
+                context.set_input_shape(name, shape)
+                and context.set_tensor_address(name, self.buffers[name].address)
+            ):
+                return False
+        try:
+            return not context.infer_shapes()
+        except RuntimeError:
+            return False
+
+    def _set_output(self, context: Any, name: str) -> Shape:
+        shape = tuple(context.get_tensor_shape(name))
+        if -1 in shape:
+            context.set_output_allocator(name, self._allocator)
+        else:
+            self.reserve(name, shape)
+            context.set_tensor_address(name, self.buffers[name].address)
+        return shape
+
+    def _enqueue(self, context: Any) -> None:
+        log = flavour.Log()
+        if not context.execute_async_v3(self._stream):
+            check(cu.cuStreamSynchronize(self._stream))  # A fatal error is sticky, and shows here.
+            raise JobError(f"TensorRT could not run the batch: {log.reason()}")
+
+    def _capture(self, context: Any) -> Any:
+        """None for an engine that cannot be captured, such as one with loops: it is enqueued instead."""
+        check(cu.cuStreamSynchronize(self._stream))
+        check(
+            cu.cuStreamBeginCapture(self._stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+        )
+        enqueued = context.execute_async_v3(self._stream)
+        failed, graph = cu.cuStreamEndCapture(self._stream)
+        if failed:
+            return None
+        executable = check(cu.cuGraphInstantiate(graph, 0)) if enqueued else None
+        check(cu.cuGraphDestroy(graph))
+        if executable:
+            check(cu.cuGraphUpload(executable, self._stream))
+        return executable
+
+    def _drop_graphs(self) -> None:
+        while self._graphs:
+            cu.cuGraphExecDestroy(self._graphs.popitem()[1].executable)
+
+    def close(self) -> None:
+        self._drop_graphs()
+        self._contexts.clear()
+
+
+def _output_allocator(buffers: Mapping[str, DeviceBuffer]) -> Any:
+    """Gives memory to outputs whose size only the run itself reveals, and notes their shapes."""
+    trt = flavour.library()
+
+    class Allocator(trt.IOutputAllocator):  # type: ignore[misc,name-defined]
+        def __init__(self) -> None:
+            trt.IOutputAllocator.__init__(self)
+            self.shapes: dict[str, Shape] = {}
+
+        def reallocate_output_async(
+            self, name: str, memory: int, size: int, *alignment_and_stream: int
+        ) -> int:
+            buffers[name].reserve(size)
+            return buffers[name].address
+
+        reallocate_output = reallocate_output_async
+
+        def notify_shape(self, name: str, shape: Any) -> None:
+            self.shapes[name] = tuple(shape)
+
+    return Allocator()
