@@ -1,0 +1,1 @@
+"""Pictures in, answers out: decoding, resizing and postprocessing. Importing this loads no library."""

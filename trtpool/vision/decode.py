@@ -1,0 +1,79 @@
+"""Encoded pictures to upright 8-bit pixels on the CPU, with the size checked first."""
+
+import io
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from trtpool.errors import InputError
+from trtpool.tensors import Array
+from trtpool.vision import jpeg
+
+FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
+
+SizeCheck = Callable[[int, int], None]
+
+TURNS = {
+    1: (False, 1, 1),
+    2: (False, -1, 1),
+    3: (False, -1, -1),
+    4: (False, 1, -1),
+    5: (True, 1, 1),
+    6: (True, -1, 1),
+    7: (True, -1, -1),
+    8: (True, 1, -1),
+}
+"""For each EXIF orientation: whether to transpose, and then the direction of x and of y."""
+
+
+def decode(picture: Array, check_size: SizeCheck) -> Array:
+    """A picture from `gather` as (height, width, channels) pixels: grey, BGR or BGRA."""
+    if picture.ndim == 3:
+        check_size(picture.shape[1], picture.shape[0])
+        return picture
+    data = picture.tobytes()  # the client could change shared memory between the check and the decoding
+    if not data.startswith(jpeg.MAGIC):
+        check_size(*_measure(data))
+        return _opencv(data, cv2.IMREAD_COLOR)
+    header = jpeg.read_header(data)
+    check_size(header.width, header.height)
+    pixels = _opencv(data, cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION)
+    transpose, x, y = TURNS[header.orientation]
+    return (pixels.swapaxes(0, 1) if transpose else pixels)[::y, ::x]
+
+
+def as_bgr(pixels: Array) -> Array:
+    """Three contiguous channels. Transparency is dropped, as Pillow and OpenCV drop it."""
+    if pixels.shape[2] == 3:
+        return np.ascontiguousarray(pixels)
+    return cv2.cvtColor(pixels, cv2.COLOR_GRAY2BGR if pixels.shape[2] == 1 else cv2.COLOR_BGRA2BGR)
+
+
+@cache
+def threads() -> ThreadPoolExecutor:
+    """Shared by the whole process. OpenCV and Pillow release the GIL while they work."""
+    return ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0))), "pictures")
+
+
+def _measure(data: bytes) -> tuple[int, int]:
+    try:
+        return Image.open(io.BytesIO(data), formats=FORMATS).size
+    except Image.DecompressionBombError as error:
+        raise InputError(f"it has too many pixels: {error}") from None
+    except Exception:  # Pillow's parsers raise many kinds of error on damaged headers
+        raise InputError(f"it is damaged, or in none of the formats {', '.join(FORMATS)}") from None
+
+
+def _opencv(data: bytes, flags: int) -> Array:
+    try:
+        pixels = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+    except cv2.error:
+        pixels = None
+    if pixels is None:
+        raise InputError("it cannot be decoded: the file is damaged, or a variant that OpenCV does not read")
+    return pixels
