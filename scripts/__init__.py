@@ -1,0 +1,1 @@
+"""Development scripts. Run them from the top of the repository with `python -m scripts.NAME`."""

@@ -1,0 +1,1 @@
+"""trtpool beside the bare engine, a hand-written loop, Triton and Mosec."""
