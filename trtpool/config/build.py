@@ -30,6 +30,8 @@ class BuildConfig(Section):
     shapes: dict[str, ShapeRange] = {}
     workspace: ByteSize | None = None
     plugins: tuple[ExistingPath, ...] = ()
+    keep_fp32: tuple[str, ...] = ()
+    """Operator types, or patterns of node names, that reduced precision leaves alone."""
     samples: ExistingPath | None = None
     tolerance: PositiveFloat | None = None
 
