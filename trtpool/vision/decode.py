@@ -1,10 +1,10 @@
-"""Encoded pictures to upright 8-bit pixels on the CPU, with the size checked first."""
+"""Encoded pictures to upright 8-bit pixels on the CPU. Measuring comes first, so limits can be checked."""
 
 import io
 import os
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from typing import NamedTuple
 
 import cv2
 import numpy as np
@@ -13,10 +13,9 @@ from PIL import Image
 from trtpool.errors import InputError
 from trtpool.tensors import Array
 from trtpool.vision import jpeg
+from trtpool.vision.pictures import as_picture
 
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
-
-SizeCheck = Callable[[int, int], None]
 
 TURNS = {
     1: (False, 1, 1),
@@ -31,20 +30,40 @@ TURNS = {
 """For each EXIF orientation: whether to transpose, and then the direction of x and of y."""
 
 
-def decode(picture: Array, check_size: SizeCheck) -> Array:
-    """A picture from `gather` as (height, width, channels) pixels: grey, BGR or BGRA."""
-    if picture.ndim == 3:
-        check_size(picture.shape[1], picture.shape[0])
-        return picture
-    data = picture.tobytes()  # the client could change shared memory between the check and the decoding
-    if not data.startswith(jpeg.MAGIC):
-        check_size(*_measure(data))
-        return _opencv(data, cv2.IMREAD_COLOR)
-    header = jpeg.read_header(data)
-    check_size(header.width, header.height)
-    pixels = _opencv(data, cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION)
-    transpose, x, y = TURNS[header.orientation]
-    return (pixels.swapaxes(0, 1) if transpose else pixels)[::y, ::x]
+class Source(NamedTuple):
+    """A picture whose size is known, though it may not be decoded yet."""
+
+    data: Array | bytes
+    width: int
+    height: int
+    header: jpeg.Header | None = None
+
+
+def measure(picture: Array) -> Source:
+    """Takes a picture from `gather`."""
+    if picture.ndim == 1:
+        data = picture.tobytes()  # a client could change shared memory between this check and the decoding
+        if not data.startswith(jpeg.MAGIC):
+            return Source(data, *_size(data))
+        header = jpeg.read_header(data)
+        return Source(data, header.width, header.height, header)
+    pixels = as_picture(picture)
+    return Source(pixels, pixels.shape[1], pixels.shape[0])
+
+
+def decode(source: Source) -> Array:
+    """Upright (height, width, channels) pixels: grey, BGR or BGRA."""
+    if not isinstance(source.data, bytes):
+        return source.data
+    if source.header:
+        pixels = _opencv(source.data, cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION)
+        transpose, x, y = TURNS[source.header.orientation]
+        pixels = (pixels.swapaxes(0, 1) if transpose else pixels)[::y, ::x]
+    else:
+        pixels = _opencv(source.data, cv2.IMREAD_COLOR)
+    if sorted(pixels.shape[:2]) != sorted((source.height, source.width)):
+        raise InputError("it is damaged: its header and its pixels disagree about its size")
+    return pixels
 
 
 def as_bgr(pixels: Array) -> Array:
@@ -60,7 +79,7 @@ def threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0))), "pictures")
 
 
-def _measure(data: bytes) -> tuple[int, int]:
+def _size(data: bytes) -> tuple[int, int]:
     try:
         return Image.open(io.BytesIO(data), formats=FORMATS).size
     except Image.DecompressionBombError as error:

@@ -11,6 +11,7 @@ _FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 _BASELINE, _SCAN, _APP1, _ADOBE = 0xC0, 0xDA, 0xE1, 0xEE
 _MAX_SEGMENTS = 4096
 _ORIENTATION_TAG = 0x0112
+_COMMON_SAMPLING = {b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11"}  # 4:4:4, 4:2:2 and 4:2:0
 
 
 class Header(NamedTuple):
@@ -39,7 +40,7 @@ def read_header(data: bytes) -> Header:
             if marker in _FRAMES:
                 if frame:
                     raise InputError("the JPEG is damaged: it has two frame headers")
-                frame = marker, *struct.unpack_from(">BHHB", data, at + 4), data[at + 10 : end]
+                frame = marker, struct.unpack_from(">BHHB", data, at + 4), data[at + 10 : end]
             elif marker == _APP1 and not orientation and data.startswith(b"Exif\0\0", at + 4):
                 orientation = _orientation(data[at + 10 : end])
             elif marker == _ADOBE and data.startswith(b"Adobe", at + 4):
@@ -53,13 +54,10 @@ def read_header(data: bytes) -> Header:
         raise InputError("the JPEG's header is damaged")
     if data.rfind(b"\xff\xd9", at) < 0:
         raise InputError("the JPEG is cut short")
-    kind, bits, height, width, count, components = frame
+    kind, (bits, height, width, count), components = frame
     colour = ycbcr and components[::3] != b"RGB" and components[1::3] in _COMMON_SAMPLING
     plain = kind == _BASELINE and bits == 8 and (count == 1 or colour)
     return Header(width, height, orientation or 1, plain)
-
-
-_COMMON_SAMPLING = {b"\x11\x11\x11", b"\x21\x11\x11", b"\x22\x11\x11"}  # 4:4:4, 4:2:2 and 4:2:0
 
 
 def _orientation(tiff: bytes) -> int:

@@ -16,9 +16,10 @@ def gather(batch: object) -> list[Array]:
 
     Files are read here, with the caller's rights: the pool never opens a path that a client names.
     """
-    several = isinstance(batch, list | tuple) or (isinstance(batch, np.ndarray) and batch.ndim == 4)
+    if isinstance(batch, np.ndarray) and batch.ndim == 4:
+        batch = list(batch)
     pictures = []
-    for index, item in enumerate(batch if several else [batch]):  # type: ignore[arg-type]
+    for index, item in enumerate(batch if isinstance(batch, list | tuple) else [batch]):
         try:
             pictures.append(as_picture(item))
         except InputError as error:

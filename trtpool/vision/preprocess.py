@@ -29,7 +29,7 @@ def preprocess(pictures: Sequence[Array], recipe: Recipe) -> tuple[Array, Array,
 
     def fill(row: int) -> None:
         try:
-            pixels = decode(pictures[row], recipe.check_size)
+            pixels = decode(recipe.admit(pictures[row]))
         except InputError as error:
             faults[row] = str(error)
         else:

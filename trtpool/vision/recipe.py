@@ -8,24 +8,31 @@ from trtpool.config.vision import ImageConfig
 from trtpool.errors import ConfigError, InputError
 from trtpool.spec import Shape, TensorSpec
 from trtpool.tensors import Array, dtype_of
+from trtpool.vision.decode import Source, measure
 
 MAX_SIDE = 65_535
 MAX_CROP_ASPECT = 100
 
 
 class Placement(NamedTuple):
-    """Where pictures lie in the model's input. Each field has an (x, y) row per picture."""
+    """Where pictures lie in the model's input. The first three fields have an (x, y) row per picture."""
 
     size: Array
     """The upright picture's own size."""
     resized: Array
     corner: Array
     """The resized picture's top left corner: negative when cropped, positive when letterboxed."""
+    canvas: Array
+    """The input's own (width, height)."""
 
     def to_picture(self, boxes: Array) -> Array:
         """Boxes (pictures, n, 4) as x0, y0, x1, y1, from the input's pixels to the pictures' own."""
         corner, zoom = (np.tile(pair, 2)[:, None] for pair in (self.corner, self.size / self.resized))
         return np.asarray((boxes - corner) * zoom, np.float32)
+
+    def region(self) -> Array:
+        """The box in each picture that the whole input covers. A letterbox reaches beyond the picture."""
+        return self.to_picture(np.array([0, 0, *self.canvas]))[:, 0]
 
 
 class Recipe:
@@ -71,8 +78,10 @@ class Recipe:
             )
         return levels.astype(self.dtype)
 
-    def check_size(self, width: int, height: int) -> None:
-        limit = self.config.max_pixels
+    def admit(self, picture: Array) -> Source:
+        """Raises InputError for a picture that is past a limit, without decoding it."""
+        source = measure(picture)
+        width, height, limit = source.width, source.height, self.config.max_pixels
         if width * height > limit:
             raise InputError(f"it is {width}x{height}, over the limit of {limit:,} pixels (image.max_pixels)")
         if not (0 < width <= MAX_SIDE and 0 < height <= MAX_SIDE):
@@ -81,15 +90,16 @@ class Recipe:
             raise InputError(
                 f"it is {width}x{height}, too thin to crop (the limit is {MAX_CROP_ASPECT} to 1)"
             )
+        return source
 
     def place(self, sizes: Array) -> Placement:
         """Rounds as torchvision does for a crop, and as Ultralytics does for a letterbox."""
         canvas = np.array([self.width, self.height])
         if self.config.resize == "stretch":
-            return Placement(sizes, np.broadcast_to(canvas, sizes.shape), np.zeros_like(sizes))
+            return Placement(sizes, np.broadcast_to(canvas, sizes.shape), np.zeros_like(sizes), canvas)
         if self.config.resize == "letterbox":
             resized = np.rint(sizes * (canvas / sizes).min(axis=1, keepdims=True)).clip(1).astype(np.int64)
-            return Placement(sizes, resized, (canvas - resized) // 2)
+            return Placement(sizes, resized, (canvas - resized) // 2, canvas)
         least = (canvas / self.config.crop_fraction).astype(np.int64)
         resized = np.maximum(least, least[::-1] * sizes // sizes[:, ::-1])
-        return Placement(sizes, resized, -np.rint((resized - canvas) / 2).astype(np.int64))
+        return Placement(sizes, resized, -np.rint((resized - canvas) / 2).astype(np.int64), canvas)
