@@ -17,6 +17,8 @@ from typing import Any, Self
 
 import platformdirs
 
+from trtpool.backends import flavour
+from trtpool.backends.driver import Gpu
 from trtpool.errors import EngineError
 
 FORMAT = 1
@@ -79,6 +81,11 @@ class Entry:
 
     def size(self) -> int:
         return sum(file.stat().st_size for file in self.folder.iterdir())
+
+
+def target_of(gpu: Gpu | None) -> dict[str, Any]:
+    """What a plan is tied to. GPUs of one kind share their engines."""
+    return {"library": flavour.describe(), "gpu": gpu and gpu.name, "capability": gpu and gpu.capability}
 
 
 def entries() -> list[Entry]:

@@ -5,9 +5,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from trtpool.backends import flavour
 from trtpool.backends.driver import Gpu
-from trtpool.build.cache import Entry, digest
+from trtpool.build.cache import Entry, digest, target_of
 from trtpool.build.graph import Graph
 from trtpool.config.model import ModelConfig
 from trtpool.errors import BuildError
@@ -29,15 +28,15 @@ class CachedEngine:
     """This call built the plan."""
 
 
-def engine_for(config: ModelConfig, gpu: Gpu) -> CachedEngine:
+def engine_for(config: ModelConfig, gpu: Gpu | None) -> CachedEngine:
     """Call with the GPU's context current. A cache hit imports neither ONNX nor ONNX Runtime."""
     if config.is_plan:
-        entry = Entry.keyed_on(plan=digest(config.path), **_target(gpu))
+        entry = Entry.keyed_on(plan=digest(config.path), **target_of(gpu))
         if entry.read() is None:
-            entry.write({"kind": "kernels", "source": str(config.path), **_target(gpu)})
+            entry.write({"kind": "kernels", "source": str(config.path), **target_of(gpu)})
         return CachedEngine(config.path, entry.folder / _RUNTIME_CACHE, None, built=False)
 
-    entry = _entry_for(config, gpu)
+    entry = entry_for(config, gpu)
     built = False
     if (record := entry.read()) is None:
         with entry.locked():
@@ -48,12 +47,7 @@ def engine_for(config: ModelConfig, gpu: Gpu) -> CachedEngine:
     )
 
 
-def _target(gpu: Gpu) -> dict[str, Any]:
-    """GPUs of one kind share their engines."""
-    return {"library": flavour.describe(), "gpu": gpu.name, "capability": gpu.capability}
-
-
-def _entry_for(config: ModelConfig, gpu: Gpu) -> Entry:
+def entry_for(config: ModelConfig, gpu: Gpu | None) -> Entry:
     """Files count by their content, so a moved or copied model is a hit and an edited one never is."""
     return Entry.keyed_on(
         model=_model_digests(config.path),
@@ -63,7 +57,7 @@ def _entry_for(config: ModelConfig, gpu: Gpu) -> Entry:
         plugins=[digest(plugin) for plugin in config.plugins],
         samples=config.samples and digest(config.samples),
         recipe=config.samples and config.image and config.image.model_dump(mode="json"),
-        **_target(gpu),
+        **target_of(gpu),
     )
 
 
@@ -79,16 +73,16 @@ def _model_digests(path: Path) -> list[str]:
     return [own, *(digest(path.parent / name) for name in record["external"])]
 
 
-def _build_into(entry: Entry, config: ModelConfig, gpu: Gpu) -> dict[str, Any]:
+def _build_into(entry: Entry, config: ModelConfig, gpu: Gpu | None) -> dict[str, Any]:
     from trtpool.build.pipeline import build
 
     log.info("building an engine from %s; later starts will find it in the cache", config.path)
     result = build(config, gpu)
-    if _entry_for(config, gpu) != entry:
+    if entry_for(config, gpu) != entry:
         raise BuildError(f"{config.path} changed while its engine was being built; start again")
     if result.accuracy:
         log.info("%s: %s", config.path.name, result.accuracy)
-    record = {"kind": "engine", "source": str(config.path), **_target(gpu)}
+    record = {"kind": "engine", "source": str(config.path), **target_of(gpu)}
     record |= {"precision": config.precision, "graph": asdict(result.graph)}
     entry.write(record, {_PLAN: result.plan})
     return record

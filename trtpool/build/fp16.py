@@ -12,7 +12,7 @@ from trtpool.build.onnx_file import is_plugin, reads_of
 from trtpool.errors import BuildError
 
 
-def is_half_already(model: ModelProto) -> bool:
+def is_half(model: ModelProto) -> bool:
     """Converting such a model again would undo the FP32 parts that its author chose."""
     graph = model.graph
     types = {value.name: value.type.tensor_type.elem_type for value in (*graph.value_info, *graph.output)}

@@ -36,6 +36,17 @@ def load(path: Path) -> ModelProto:
     return model
 
 
+def save(model: ModelProto, path: Path) -> None:
+    """The weights go in a file of their own, as an ONNX file holds only 2 GiB. `model` loses them."""
+    onnx.save(
+        model,
+        path,
+        save_as_external_data=True,
+        location=f"{path.name}.data",
+        size_threshold=8 * _SMALL_TENSOR,
+    )
+
+
 def load_outline(path: Path) -> ModelProto:
     """The model without its weights, which makes it cheap to infer shapes on."""
     model = _parse(path)
@@ -77,6 +88,10 @@ def _parse(path: Path) -> ModelProto:
             "a TensorRT engine must be named .plan, .engine or .trt"
         )
     return model
+
+
+def opset_of(model: ModelProto) -> int:
+    return max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
 
 
 def subgraphs_of(node: NodeProto) -> list[GraphProto]:

@@ -35,6 +35,15 @@ class BuildConfig(Section):
     samples: ExistingPath | None = None
     tolerance: PositiveFloat | None = None
 
+    @model_validator(mode="after")
+    def _plans_are_final(self) -> Self:
+        build_only = ("precision", "shapes", "workspace", "keep_fp32", "samples", "tolerance")
+        if self.is_plan and (given := [key for key in build_only if getattr(self, key)]):
+            raise ValueError(
+                f"a ready plan cannot be changed: remove {', '.join(given)}, or name its ONNX file"
+            )
+        return self
+
     @property
     def is_plan(self) -> bool:
         return self.path.suffix.lower() in (".plan", ".engine", ".trt")

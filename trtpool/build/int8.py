@@ -1,0 +1,62 @@
+"""Put INT8 into an ONNX graph, as the quantize and dequantize pairs that TensorRT fuses into its kernels."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from onnx import ModelProto, version_converter
+from onnxruntime import quantization
+
+from trtpool.build import onnx_file
+from trtpool.build.overflow import named_by
+from trtpool.errors import BuildError, PoolError
+from trtpool.tensors import Tensors
+
+_WEIGHTED = ["Conv", "ConvTranspose", "Gemm", "MatMul"]
+_PER_CHANNEL_OPSET = 13
+
+
+class _Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
+    def __init__(self, batches: Iterable[Tensors]) -> None:
+        self._batches = iter(batches)
+
+    def get_next(self) -> Tensors | None:
+        return next(self._batches, None)
+
+
+def is_quantized(model: ModelProto) -> bool:
+    nodes = (node for graph in onnx_file.graphs_in(model.graph) for node in graph.node)
+    return any(node.op_type == "DequantizeLinear" for node in nodes)
+
+
+def write_int8(model: ModelProto, batches: Iterable[Tensors], keep_fp32: Sequence[str], target: Path) -> None:
+    """Calibrate on `batches`, and save the quantized model. Files beside `target` are overwritten."""
+    excluded = named_by(keep_fp32, model.graph.node)
+    if not any(node.op_type in _WEIGHTED and node.name not in excluded for node in model.graph.node):
+        raise BuildError(f"there is nothing to quantize: INT8 applies to {', '.join(_WEIGHTED)}")
+    source = target.with_name("calibrated.onnx")
+    try:
+        if onnx_file.opset_of(model) < _PER_CHANNEL_OPSET:
+            model = version_converter.convert_version(model, _PER_CHANNEL_OPSET)
+        onnx_file.save(model, source)
+        quantization.quantize_static(
+            source,
+            target,
+            _Reader(batches),
+            quant_format=quantization.QuantFormat.QDQ,
+            op_types_to_quantize=_WEIGHTED,
+            nodes_to_exclude=sorted(excluded),
+            per_channel=True,
+            use_external_data_format=True,
+            extra_options={
+                # TensorRT takes only a zero point of 0, and biases in floating point.
+                "ActivationSymmetric": True,
+                "WeightSymmetric": True,
+                "QuantizeBias": False,
+                # It quantizes an output where the next layer's input asks for it, after fusing the activation.
+                "OpTypesToExcludeOutputQuantization": _WEIGHTED,
+            },
+        )
+    except PoolError:
+        raise
+    except Exception as error:  # ONNX Runtime's errors share no base class.
+        raise BuildError(f"ONNX Runtime cannot quantize the model: {error}") from None
