@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from trtpool.errors import InputError
 from trtpool.tensors import Array
@@ -44,7 +44,7 @@ def measure(picture: Array) -> Source:
     if picture.ndim == 1:
         data = picture.tobytes()  # a client could change shared memory between this check and the decoding
         if not data.startswith(jpeg.MAGIC):
-            return Source(data, *_size(data))
+            return Source(data, *_open(data).size)
         header = jpeg.read_header(data)
         return Source(data, header.width, header.height, header)
     pixels = as_picture(picture)
@@ -60,7 +60,10 @@ def decode(source: Source) -> Array:
         transpose, x, y = TURNS[source.header.orientation]
         pixels = (pixels.swapaxes(0, 1) if transpose else pixels)[::y, ::x]
     else:
-        pixels = _opencv(source.data, cv2.IMREAD_COLOR)
+        image = _open(source.data)
+        # OpenCV ignores an AVIF's orientation, and darkens what is transparent in a GIF or TIFF.
+        by_pillow = image.format in ("AVIF", "GIF") or (image.format, image.mode) == ("TIFF", "RGBA")
+        pixels = _pillow(image) if by_pillow else _opencv(source.data, cv2.IMREAD_COLOR)
     if sorted(pixels.shape[:2]) != sorted((source.height, source.width)):
         raise InputError("it is damaged: its header and its pixels disagree about its size")
     return pixels
@@ -79,13 +82,21 @@ def threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0))), "pictures")
 
 
-def _size(data: bytes) -> tuple[int, int]:
+def _open(data: bytes) -> Image.Image:
+    """Reads only the header."""
     try:
-        return Image.open(io.BytesIO(data), formats=FORMATS).size
+        return Image.open(io.BytesIO(data), formats=FORMATS)
     except Image.DecompressionBombError as error:
         raise InputError(f"it has too many pixels: {error}") from None
     except Exception:  # Pillow's parsers raise many kinds of error on damaged headers
         raise InputError(f"it is damaged, or in none of the formats {', '.join(FORMATS)}") from None
+
+
+def _pillow(image: Image.Image) -> Array:
+    try:
+        return cv2.cvtColor(np.asarray(ImageOps.exif_transpose(image).convert("RGB")), cv2.COLOR_RGB2BGR)
+    except Exception as error:
+        raise InputError(f"it cannot be decoded: {error}") from None
 
 
 def _opencv(data: bytes, flags: int) -> Array:
