@@ -1,0 +1,1 @@
+"""Load a pool from several processes, and measure what it does."""
