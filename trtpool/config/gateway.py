@@ -20,6 +20,8 @@ class GatewayConfig(Section):
     tls: TlsConfig | None = None
     max_body: Annotated[ByteSize, Field(ge=1024, lt=1 << 31)] = ByteSize(128 << 20)
     """gRPC counts a message's size in a signed 32-bit number."""
+    max_pending: ByteSize = ByteSize(2 << 30)
+    """The size of the requests that one process may hold while it waits for their answers."""
     timeout: PositiveFloat = 60
     """Seconds for a body to arrive, and for a job whose request names no time-out."""
 

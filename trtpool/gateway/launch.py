@@ -13,7 +13,7 @@ from trtpool.errors import ConfigError
 from trtpool.gateway.security import Token, tls_context
 
 MAX_DEFAULT_PROCESSES = 8
-_LIBRARIES = ("aiohttp", "grpc", "orjson", "prometheus_client", "pynvml", "uvloop")
+_LIBRARIES = ("aiohttp", "grpc", "prometheus_client", "pynvml", "uvloop")
 
 
 @dataclass
@@ -70,7 +70,7 @@ def serve(config: PoolConfig, listeners: Listeners, pool_address: str, ready: Ca
 def _check(config: PoolConfig) -> None:
     if missing := [name for name in _LIBRARIES if not find_spec(name)]:
         raise ConfigError(
-            f"`http:` and `grpc:` need {', '.join(missing)}; install them with: pip install 'trtpool[gateway]'"
+            f"`http:` and `grpc:` need {', '.join(missing)}; run: pip install 'trtpool[gateway]'"
         )
     Token(config.gateway)
     if config.gateway.tls:
