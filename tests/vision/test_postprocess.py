@@ -52,6 +52,12 @@ def test_masks_of_one_class_many_classes_and_channels_last():
     assert (answer({"y": logits[:, :1]}, task="segment")["mask"] == (logits[:, 0] > 0)).all()
 
 
+def test_a_labelled_mask_lists_its_classes_by_area():
+    logits = np.eye(3)[[[[2, 2], [2, 0]]]].transpose(0, 3, 1, 2)
+    ours = answer({"y": logits}, task="segment", labels=["sky", "road", "tree"])
+    assert (ours["labels"].tolist(), ours["scores"].tolist()) == ([["tree", "sky", ""]], [[0.75, 0.25, 0]])
+
+
 @pytest.mark.parametrize(
     ("resize", "box"),
     [("stretch", [160, 60, 240, 140]), ("letterbox", [160, 20, 240, 180]), ("crop", [180, 60, 220, 140])],

@@ -23,7 +23,7 @@ def draw(pixels: Array, answer: Tensors) -> Image.Image:
     pen, size = ImageDraw.Draw(image), max(12, max(image.size) // 40)
     font = ImageFont.load_default(size)
     classes, names = answer["classes"].ravel(), answer.get("labels", answer["classes"]).ravel()
-    for place in reversed(range(int(answer.get("count", len(classes))))):  # the best one ends up on top
+    for place in np.flatnonzero(classes >= 0)[::-1]:  # the best one ends up on top
         text, colour = f"{names[place]} {answer['scores'].flat[place]:.0%}", _colour(classes[place])
         width, height = pen.textlength(text, font) + size / 2, size * 1.3
         x, y = 0.0, place * height

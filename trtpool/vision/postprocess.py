@@ -125,7 +125,10 @@ class Classify(Task):
 
 
 class Segment(Task):
-    """The mask keeps the model's resolution, so that pictures of any sizes share one array."""
+    """The mask keeps the model's resolution, so that pictures of any sizes share one array.
+
+    With labels, the answer also lists the classes that cover most of the mask, scored by their share.
+    """
 
     def __init__(self, config: PostprocessConfig, outputs: Sequence[TensorSpec]) -> None:
         super().__init__(config, outputs)
@@ -137,6 +140,8 @@ class Segment(Task):
         self._check_labels(2 if classes == 1 else classes)
         self.first_step = None if classes == 1 else step
         self.outputs = (TensorSpec("mask", step.index_type.name, (-1, *before[1:], *after)),)
+        if len(self.labels):
+            self.outputs += self._class_specs((-1, min(config.top_k, len(self.labels))))
 
     def finish(self, outputs: Tensors, placement: Placement | None) -> Tensors:
         if self.first_step:
@@ -145,7 +150,17 @@ class Segment(Task):
             logits = outputs[self.source.name].squeeze(self._axis).astype(np.float32, copy=False)
             scores = activate(logits, "none" if self.config.activation == "none" else "sigmoid")
             mask = (scores > (0.5 if self.config.threshold is None else self.config.threshold)).view(np.uint8)
-        return {"mask": mask, "region": placement.region()} if placement else {"mask": mask}
+        answer = {"mask": mask, **self._largest(mask)} if len(self.labels) else {"mask": mask}
+        return {**answer, "region": placement.region()} if placement else answer
+
+    def _largest(self, masks: Array) -> Tensors:
+        count = max(len(self.labels), int(masks.max(initial=0)) + 1)
+        shares = np.zeros((len(masks), count))
+        for row, mask in enumerate(masks):
+            shares[row] = np.bincount(mask.ravel(), minlength=count) / mask.size
+        classes = np.argsort(-shares, kind="stable")[:, : min(self.config.top_k, len(self.labels))]
+        shares = np.take_along_axis(shares, classes, -1)
+        return self._named(np.where(shares > 0, classes, -1), shares)
 
 
 def activate(logits: Array, activation: str) -> Array:

@@ -100,6 +100,7 @@ class Recipe:
         if self.config.resize == "letterbox":
             resized = np.rint(sizes * (canvas / sizes).min(axis=1, keepdims=True)).clip(1).astype(np.int64)
             return Placement(sizes, resized, (canvas - resized) // 2, canvas)
-        least = (canvas / self.config.crop_fraction).astype(np.int64)
+        # The margin forgives a rounded fraction: 0.9492 stands for 224/236, and must not give 235.
+        least = (canvas / self.config.crop_fraction + 0.05).astype(np.int64)
         resized = np.maximum(least, least[::-1] * sizes // sizes[:, ::-1])
         return Placement(sizes, resized, -np.rint((resized - canvas) / 2).astype(np.int64), canvas)
