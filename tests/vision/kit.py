@@ -66,6 +66,12 @@ def difference(ours, theirs):
     return np.abs(ours.astype(float) - np.asarray(theirs))
 
 
+def assert_same(ours, theirs, name=""):
+    """JPEG decoders round and interpolate colour differently; a wrong turn or order is far outside this."""
+    error = difference(ours, theirs)
+    assert error.mean() < 1.5 and np.percentile(error, 99) <= 6, (name, error.mean(), error.max())
+
+
 def model(text):
     return parser.parse_model('<ir_version: 9, opset_import: ["" : 17]>' + text)
 

@@ -171,7 +171,7 @@ def _load(file: Path, spec: ModelSpec) -> tuple[Any, bool]:
     except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
         raise InputError(f"cannot read it as NumPy data: {error}") from None
     if spec.takes_pictures:
-        return data, np.ndim(data) < 4
+        return data, isinstance(data, np.ndarray) and data.ndim < 4
     if isinstance(data, np.ndarray) and [len(tensor.shape) for tensor in spec.inputs] == [data.ndim + 1]:
         return data[None], True
     return data, False

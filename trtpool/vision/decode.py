@@ -58,7 +58,9 @@ def decode(source: Source) -> Array:
     if source.header:
         pixels = _opencv(source.data, cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION)
         transpose, x, y = TURNS[source.header.orientation]
-        pixels = (pixels.swapaxes(0, 1) if transpose else pixels)[::y, ::x]
+        pixels = cv2.transpose(pixels) if transpose else pixels
+        pixels = cv2.flip(pixels, 1) if x < 0 else pixels
+        pixels = cv2.flip(pixels, 0) if y < 0 else pixels
     else:
         image = _open(source.data)
         # OpenCV ignores an AVIF's orientation, and darkens what is transparent in a GIF or TIFF.

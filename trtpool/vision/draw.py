@@ -23,14 +23,17 @@ def draw(pixels: Array, answer: Tensors) -> Image.Image:
     pen, size = ImageDraw.Draw(image), max(12, max(image.size) // 40)
     font = ImageFont.load_default(size)
     classes, names = answer["classes"].ravel(), answer.get("labels", answer["classes"]).ravel()
-    for place in np.flatnonzero(classes >= 0)[::-1]:  # the best one ends up on top
+    places = np.flatnonzero(classes >= 0)[::-1]  # the best one ends up on top
+    boxes = answer["boxes"].tolist() if "boxes" in answer else []
+    for place in places if boxes else ():  # before any caption, so that no line crosses one
+        x0, y0, x1, y1 = boxes[place]
+        pen.rectangle((x0, y0, max(x0, x1), max(y0, y1)), None, _colour(classes[place]), max(2, size // 7))
+    for place in places:
         text, colour = f"{names[place]} {answer['scores'].flat[place]:.0%}", _colour(classes[place])
         width, height = pen.textlength(text, font) + size / 2, size * 1.3
         x, y = 0.0, place * height
-        if "boxes" in answer:
-            x0, y0, x1, y1 = answer["boxes"][place].tolist()
-            pen.rectangle((x0, y0, max(x0, x1), max(y0, y1)), outline=colour, width=max(2, size // 7))
-            x, y = max(0, min(x0, image.width - width)), max(0, y0 - height)
+        if boxes:
+            x, y = max(0, min(boxes[place][0], image.width - width)), max(0, boxes[place][1] - height)
         pen.rectangle((x, y, x + width, y + height), fill=colour)
         pen.text((x + size / 4, y + height / 2), text, "black", font, anchor="lm")
     return image
@@ -41,10 +44,11 @@ def mask_in_picture(mask: Array, region: Array, width: int, height: int) -> Arra
 
     def cells(pixels: int, start: float, end: float, count: int) -> Array:
         cell = np.floor((np.arange(pixels) + 0.5 - start) * count / (end - start)).astype(int)
-        return cell.clip(-1, count) + 1
+        return np.asarray(cell.clip(-1, count) + 1)
 
     x0, y0, x1, y1 = region
-    return np.pad(mask, 1)[np.ix_(cells(height, y0, y1, mask.shape[0]), cells(width, x0, x1, mask.shape[1]))]
+    rows, columns = cells(height, y0, y1, mask.shape[0]), cells(width, x0, x1, mask.shape[1])
+    return np.asarray(np.pad(mask, 1)[np.ix_(rows, columns)])
 
 
 def _tinted(rgb: Array, mask: Array) -> Array:

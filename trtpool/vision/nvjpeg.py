@@ -5,6 +5,7 @@ then fight for. Here a batch is one call, in the worker's own context and into i
 """
 
 import ctypes
+import logging
 from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_size_t, c_void_p
 from functools import cache
@@ -14,6 +15,8 @@ from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
 
 from trtpool.errors import DeviceError
 from trtpool.vision.jpeg import Header
+
+log = logging.getLogger(__name__)
 
 HARDWARE, CUDA = 3, 2
 """nvjpegBackend_t: the dedicated decoders of data-centre GPUs, or CUDA kernels."""
@@ -29,6 +32,7 @@ def library() -> ctypes.CDLL | None:
     try:
         return ctypes.CDLL(load_nvidia_dynamic_lib("nvjpeg").abs_path)
     except DynamicLibNotFoundError:
+        log.warning("JPEGs will be decoded on the CPU; for the GPU to do it, `pip install nvidia-nvjpeg`")
         return None
 
 
