@@ -29,7 +29,7 @@ def unequal(inputs: Any) -> Any:
 @cache
 def _is_first_worker() -> bool:
     try:
-        (Path(os.environ["BENCHMARK_SCRATCH"]) / "slow-worker").touch(exist_ok=False)
+        (Path(os.environ["POOL_FOLDER"]) / "slow-worker").touch(exist_ok=False)
     except FileExistsError:
         return False
     return True

@@ -17,6 +17,7 @@ class PoolServer(Server):
     def __init__(
         self, folder: Path, config: Mapping[str, Any], env: Mapping[str, str], gateway: bool
     ) -> None:
+        self.folder = folder
         folder.mkdir(parents=True)
         self._socket = folder / "pool.sock"
         self.ipc, self.tcp = f"ipc://{self._socket}", f"tcp://{HOST}:{free_port()}"
@@ -26,7 +27,7 @@ class PoolServer(Server):
             settings |= {"http": self.http, "grpc": self.grpc}
         (folder / "pool.yaml").write_text(yaml.safe_dump(settings))
         command = [sys.executable, "-m", "trtpool", "serve", "--config", folder / "pool.yaml"]
-        super().__init__(command, folder / "pool.log", {"BENCHMARK_SCRATCH": str(folder), **env})
+        super().__init__(command, folder / "pool.log", {"POOL_FOLDER": str(folder), **env})
 
     def is_ready(self) -> bool:
         if not self._socket.exists():

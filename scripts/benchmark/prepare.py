@@ -25,6 +25,8 @@ PATIENCE = 300
 
 TRIVIAL = {
     "double": "g (float[N, 16] input) => (float[N, 16] output) { output = Add(input, input) }",
+    "affine": """g (float[N, M, 16] input) => (float[N, M, 16] output) <float one = {1}>
+        { twice = Add(input, input) output = Add(twice, one) }""",
     "corner": """g (float[N, 3, 224, 224] input) => (float[N, 3, 2, 2] output)
         <int64[2] starts = {100, 100}, int64[2] ends = {102, 102}, int64[2] axes = {2, 3}>
         { output = Slice(input, starts, ends, axes) }""",

@@ -6,9 +6,8 @@ import random
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Protocol
 
-from trtpool.bench.load import Meter
 from trtpool.errors import PoolError
 
 Submit = Callable[[int], Future[Any]]
@@ -17,10 +16,17 @@ Judge = Callable[[int, Any], str | None]
 """Given a job's number and result: what is wrong with it, or None."""
 
 
+class Recorder(Protocol):
+    @property
+    def running(self) -> bool: ...
+
+    def record(self, started: float, rows: int, failure: str | None, /) -> None: ...
+
+
 class Pacer:
     """Keeps jobs of `rows` rows going while the meter runs, then waits for those still out."""
 
-    def __init__(self, meter: Meter, submit: Submit, rows: int, judge: Judge | None = None) -> None:
+    def __init__(self, meter: Recorder, submit: Submit, rows: int, judge: Judge | None = None) -> None:
         self._meter, self._submit, self._rows, self._judge = meter, submit, rows, judge
         self._numbers = itertools.count()
         self._ended: queue.SimpleQueue[None] = queue.SimpleQueue()

@@ -1,0 +1,1 @@
+"""Stress runs that check every answer: load, soak, chaos, overload and reload."""
