@@ -1,10 +1,12 @@
 """What a model takes and gives, and the check that a job fits it."""
 
-from collections.abc import Mapping
+import bisect
+import os
+from collections.abc import Hashable, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
-from trtpool.errors import InputError
+from trtpool.errors import InputError, UnknownModelError
 
 Shape = tuple[int, ...]
 
@@ -23,6 +25,11 @@ class TensorSpec:
     """The name of each dimension, "" where it has none. Equal names mean equal sizes."""
     ranges: tuple[tuple[Shape, Shape], ...] = ()
     """An input's smallest and largest shape in each optimization profile. Empty means any size."""
+
+    @property
+    def is_paddable(self) -> bool:
+        """Whether `pad:` applies to this input."""
+        return self.shape[1:2] == (-1,)
 
     def fits(self, shape: Shape, profile: int, first_axis: int = 0) -> bool:
         if not self.ranges:
@@ -75,13 +82,26 @@ class ModelSpec:
     def takes_pictures(self) -> bool:
         return bool(self.inputs) and self.inputs[0].dtype == PICTURES
 
+    def padded_length(self, length: int) -> int:
+        lengths = self.pad_lengths
+        return lengths[bisect.bisect_left(lengths, length)] if length <= lengths[-1] else length
+
+    def batch_key(self, shapes: Mapping[str, Shape]) -> Hashable:
+        """Jobs with equal keys can share a batch."""
+        key = {name: shape[1:] for name, shape in shapes.items()}
+        for spec in self.inputs if self.pad_lengths else ():
+            if spec.is_paddable:
+                length, *rest = key[spec.name]
+                key[spec.name] = (max(int(os.environ.get("X_KEY", 0)), self.padded_length(length)), *rest)
+        return tuple(sorted(key.items()))
+
     def check_names(self, names: Mapping[str, object]) -> None:
         expected = [spec.name for spec in self.inputs]
         if expected and set(names) != set(expected):
             raise InputError(f"model {self.name!r} takes the inputs {expected}, but got {list(names)}")
 
     def check_shapes(self, shapes: Mapping[str, Shape]) -> int:
-        """Raise InputError unless the job fits. Returns how many such rows one batch can hold."""
+        """Raise InputError unless the job fits. Returns how many such rows a batch holds; 0 if it runs alone."""
         self.check_names(shapes)
         for spec in self.inputs:
             if len(shapes[spec.name]) != len(spec.shape):
@@ -99,7 +119,7 @@ class ModelSpec:
                 limits.append(min([self.max_batch, *rows]))
         if misfit and not limits:
             raise misfit
-        return max(limits)
+        return max(limits) if self.merge else 0
 
     def _check_shared_dimensions(self, shapes: Mapping[str, Shape]) -> None:
         first_use: dict[str, tuple[str, int]] = {}
@@ -108,6 +128,8 @@ class ModelSpec:
             labels = [
                 (f"dimension {dim!r}", size) for dim, size in zip(spec.dims, shape, strict=False) if dim
             ]
+            if self.pad_lengths and spec.is_paddable:
+                labels.append(("length", shape[1]))
             for label, size in [("the number of rows", shape[0]), *labels] if self.merge else labels:
                 other, expected = first_use.setdefault(label, (spec.name, size))
                 if size != expected:
@@ -129,6 +151,16 @@ class ModelSpec:
     def from_wire(cls, fields: Mapping[str, Any]) -> Self:
         tensors = {key: tuple(TensorSpec(**spec) for spec in fields[key]) for key in ("inputs", "outputs")}
         return cls(**{**fields, **tensors})
+
+
+def find_model(specs: Mapping[str, ModelSpec], name: str | None) -> ModelSpec:
+    """The name may be left out when there is only one."""
+    if name is None and len(specs) == 1:
+        return next(iter(specs.values()))
+    if name is None or name not in specs:
+        problem = "name one with model=" if name is None else f"there is no {name!r}"
+        raise UnknownModelError(f"the pool serves the models {list(specs)}; {problem}")
+    return specs[name]
 
 
 def _tuple(items: list[int | str]) -> str:

@@ -7,6 +7,9 @@ from typing import NamedTuple, Protocol
 from trtpool.spec import Shape, TensorSpec
 from trtpool.tensors import Array, Tensors
 
+Targets = Mapping[str, Sequence[tuple[int, Array]]]
+"""For each output, (first row, contiguous array to fill). An array may be shorter along axis 1."""
+
 
 class Timing(NamedTuple):
     """Seconds that the last batch spent in each stage."""
@@ -42,8 +45,8 @@ class Lane(Protocol):
     def fetch(self) -> Tensors:
         """Wait for the outputs. The arrays are the lane's own, valid until its next batch."""
 
-    def deliver(self, targets: Mapping[str, Sequence[Array]]) -> None:
-        """Copy each output's leading rows into contiguous targets, one after the other, and wait."""
+    def deliver(self, targets: Targets) -> None:
+        """Copy the outputs straight to where they are wanted, and wait."""
 
     def timing(self) -> Timing: ...
 
@@ -93,10 +96,12 @@ def run(lane: Lane, inputs: Mapping[str, Array], keep: bool = False) -> Tensors:
     return {name: array.copy() for name, array in lane.fetch().items()}
 
 
-def scatter(outputs: Tensors, targets: Mapping[str, Sequence[Array]]) -> None:
+def scatter(outputs: Tensors, targets: Targets) -> None:
     """What `Lane.deliver` does, for outputs that are already on the host."""
     for name, pieces in targets.items():
-        source, start = outputs[name].reshape(-1), 0
-        for piece in pieces:
-            piece.reshape(-1)[:] = source[start : start + piece.size]
-            start += piece.size
+        source = outputs[name]
+        for row, piece in pieces:
+            if source.ndim > 1:
+                piece[...] = source[row : row + len(piece), : piece.shape[1]]
+            else:
+                piece[...] = source[row : row + len(piece)] if source.ndim else source

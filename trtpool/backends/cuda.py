@@ -99,17 +99,20 @@ class DeviceBuffer:
         if self.address and nbytes <= self.capacity:
             return False
         capacity = max(nbytes, self.capacity * 3 // 2, 256)
+        self.release()
+        self.address, self.capacity = self._allocate(capacity), capacity
+        return True
+
+    def release(self) -> None:
         if self.address:
             self._free()
         self.address = self.capacity = 0
-        self.address, self.capacity = self._allocate(capacity), capacity
-        return True
 
     def _allocate(self, nbytes: int) -> int:
         return int(check(cu.cuMemAlloc(nbytes)))
 
     def _free(self) -> None:
-        check(cu.cuMemFree(self.address))
+        cu.cuMemFree(self.address)
 
 
 class PinnedBuffer(DeviceBuffer):
@@ -123,4 +126,4 @@ class PinnedBuffer(DeviceBuffer):
         return address
 
     def _free(self) -> None:
-        check(cu.cuMemFreeHost(self.address))
+        cu.cuMemFreeHost(self.address)

@@ -136,11 +136,12 @@ class Contexts:
     def __init__(self, engine: Any, kernels: bytes) -> None:
         self._engine = engine
         self._kernels = None
+        self._configs: list[Any] = []
         if is_rtx():
-            self._kernels = engine.create_runtime_config().create_runtime_cache()
+            self._configs.append(engine.create_runtime_config())
+            self._kernels = self._configs[0].create_runtime_cache()
             if kernels:
                 self._kernels.deserialize(kernels)  # A cache from another driver or GPU is ignored.
-        self._configs: list[Any] = []
 
     def create(self, for_graph: bool) -> Any:
         """A graph keeps the kernels it was captured with, so its context waits for the best ones."""

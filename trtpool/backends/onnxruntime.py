@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from trtpool.backends.base import Timing, scatter
+from trtpool.backends.base import Targets, Timing, scatter
 from trtpool.errors import EngineError, JobError
 from trtpool.spec import Shape, TensorSpec
 from trtpool.tensors import Array, Tensors, dtype_of
@@ -112,7 +112,7 @@ class OnnxLane:
         outputs, self._outputs = self._outputs, {}
         return outputs
 
-    def deliver(self, targets: Mapping[str, Sequence[Array]]) -> None:
+    def deliver(self, targets: Targets) -> None:
         scatter(self.fetch(), targets)
         self._done = time.perf_counter()
 

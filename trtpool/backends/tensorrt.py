@@ -54,7 +54,7 @@ class TensorRTEngine:
                 "here with `trtpool build model.onnx`, or serve the ONNX file itself"
             )
         self._lanes: list[TensorRTLane] = []
-        CudaDevice.current.before_detach(self._close)
+        CudaDevice.current.before_detach(self.close)
 
         names = [self.engine.get_tensor_name(index) for index in range(self.engine.num_io_tensors)]
         fed = [name for name in names if self.engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
@@ -105,8 +105,9 @@ class TensorRTEngine:
         except OSError as error:
             logging.getLogger("trtpool").warning("cannot keep the compiled kernels: %s", error)
 
-    def _close(self) -> None:
-        for lane in self._lanes:
-            lane.close()
-        vars(self).pop("contexts", None)
-        del self.engine, self._runtime
+    def close(self) -> None:
+        """Free the engine and its lanes now. It never raises: after a fatal error every CUDA call fails."""
+        while self._lanes:
+            self._lanes.pop().close()
+        for name in ("contexts", "engine", "_runtime"):  # Each must go before the next.
+            vars(self).pop(name, None)

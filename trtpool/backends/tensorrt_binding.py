@@ -135,6 +135,8 @@ class Bindings:
     def close(self) -> None:
         self._drop_graphs()
         self._contexts.clear()
+        for buffer in (self._activations, *self.buffers.values()):
+            buffer.release()
 
 
 def _output_allocator(buffers: Mapping[str, DeviceBuffer]) -> Any:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from trtpool.backends.base import DeviceTensor, Timing, scatter
+from trtpool.backends.base import DeviceTensor, Targets, Timing, scatter
 from trtpool.backends.cuda import CudaDevice, PinnedBuffer, address_of, check, cu
 from trtpool.backends.tensorrt_binding import Bindings
 from trtpool.spec import Shape
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 STAGE_BELOW = 64 << 10
 """Pieces smaller than this cost less to gather on the CPU than to copy to or from the GPU one by one."""
+MAX_STAGED = 4 << 20
 
 
 class TensorRTLane:
@@ -49,7 +50,11 @@ class TensorRTLane:
         buffer, nbytes = self._bindings.buffers[name], self._bindings.nbytes(name, self._inputs[name])
         if isinstance(buffer, PinnedBuffer):
             _gather(pieces, buffer, nbytes)
-        elif nbytes < STAGE_BELOW * len(pieces):
+        elif (
+            pieces
+            and sum([piece.nbytes for piece in pieces]) < STAGE_BELOW * len(pieces)
+            and nbytes < MAX_STAGED
+        ):
             staging = self._staging[name]
             staging.reserve(nbytes)
             _gather(pieces, staging, nbytes)
@@ -96,15 +101,17 @@ class TensorRTLane:
         self.wait()
         return layout.views(self._results.array)
 
-    def deliver(self, targets: Mapping[str, Sequence[Array]]) -> None:
-        if all(pieces[0].nbytes < STAGE_BELOW for pieces in targets.values()):
+    def deliver(self, targets: Targets) -> None:
+        total = sum([self._bindings.nbytes(name, shape) for name, shape in self._outputs.items()])
+        if total < STAGE_BELOW * sum(map(len, targets.values())):
             scatter(self.fetch(), targets)
             return
         for name, pieces in targets.items():
-            sent = 0
-            for piece in pieces:
-                self._download(name, sent, address_of(piece), piece.nbytes)
-                sent += piece.nbytes
+            row_shape = self._outputs[name][1:]
+            row_bytes = self._bindings.nbytes(name, row_shape)
+            for first, piece in pieces:
+                for row, run in enumerate([piece] if piece.shape[1:] == row_shape else piece, first):
+                    self._download(name, row * row_bytes, address_of(run), run.nbytes)
         self.wait()
 
     def _download(self, name: str, offset: int, target: int, nbytes: int) -> None:
@@ -136,7 +143,10 @@ class TensorRTLane:
         )
 
     def close(self) -> None:
+        cu.cuStreamSynchronize(self._stream)
         self._bindings.close()
+        for buffer in (self._results, *self._staging.values()):
+            buffer.release()
 
 
 def _gather(pieces: Sequence[Array], buffer: PinnedBuffer, nbytes: int) -> None:

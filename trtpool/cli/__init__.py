@@ -8,7 +8,7 @@ import click
 from trtpool import __version__
 from trtpool.errors import PoolError
 
-COMMANDS = "serve status reload infer bench export build inspect cache doctor keygen".split()
+COMMANDS = ["serve", "status", "reload", "infer", "bench", "export", "build", "inspect", "cache", "doctor", "keygen"]
 
 
 class _Commands(click.Group):

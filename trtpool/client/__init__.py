@@ -1,0 +1,1 @@
+"""What a caller uses. Nothing here loads CUDA."""

@@ -1,0 +1,86 @@
+"""Every call that only Linux has."""
+
+import ctypes
+import fcntl
+import io
+import os
+import resource
+import select
+import signal
+import socket
+import struct
+
+from trtpool.errors import ProtocolError
+
+Poller = select.epoll
+READABLE, WRITABLE = select.EPOLLIN, select.EPOLLOUT
+
+_PR_SET_PDEATHSIG = 1
+_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+
+
+def create_memory(nbytes: int) -> io.FileIO:
+    """Anonymous shared memory: /dev/shm's size does not limit it, and no crash can leave it behind."""
+    file = io.FileIO(os.memfd_create("trtpool", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+")
+    file.truncate(nbytes)
+    fcntl.fcntl(file, fcntl.F_ADD_SEALS, _SEALS)
+    return file
+
+
+def sealed_size(file: io.FileIO) -> int:
+    """The size of a peer's memory. Were it able to shrink, reading it could kill a worker with SIGBUS."""
+    try:
+        writable = fcntl.fcntl(file, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDWR
+        if (
+            writable
+            and fcntl.fcntl(file, fcntl.F_GET_SEALS) == _SEALS
+            and (size := os.fstat(file.fileno()).st_size)
+        ):
+            return size
+    except OSError:
+        pass
+    raise ProtocolError("shared memory must be a writable memfd whose size is sealed")
+
+
+def die_with_parent(parent: int) -> None:
+    """Have the kernel kill this process, even inside a stuck native call, when its parent is gone."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def is_stopped(child: int) -> bool:
+    try:
+        return os.waitid(os.P_PID, child, os.WSTOPPED | os.WNOHANG | os.WNOWAIT) is not None
+    except ChildProcessError:
+        return False
+
+
+def peer_pid(connection: socket.socket) -> int:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
+    return int(struct.unpack("3i", credentials)[0])
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def allow_many_files() -> None:
+    """Each client and each segment of its memory takes a descriptor; the usual soft limit is 1024."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+class Bell:
+    """Lets one thread wake another that is polling."""
+
+    def __init__(self) -> None:
+        self._file = io.FileIO(os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK), "r+")
+        self.fileno = self._file.fileno
+        self.close = self._file.close
+
+    def ring(self) -> None:
+        os.eventfd_write(self.fileno(), 1)
+
+    def clear(self) -> None:
+        self._file.read(8)

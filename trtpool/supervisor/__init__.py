@@ -1,0 +1,1 @@
+"""The process that admits jobs, forms batches and keeps the workers alive."""

@@ -1,0 +1,1 @@
+"""The process that owns one device and runs batches on it."""

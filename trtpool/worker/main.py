@@ -1,0 +1,218 @@
+"""A worker's life: open the device, load the models, serve batches until told to stop."""
+
+import contextlib
+import gc
+import heapq
+import os
+import queue
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgpack
+import zmq
+
+from trtpool import linux, protocol
+from trtpool.backends.base import Device
+from trtpool.backends.driver import Gpu
+from trtpool.channel import Channel
+from trtpool.config import PoolConfig
+from trtpool.errors import DeviceError, PoolError
+from trtpool.logs import log
+from trtpool.worker.memory import Segments
+from trtpool.worker.model import Model, Verdict
+
+if TYPE_CHECKING:
+    from trtpool.backends.cuda import CudaDevice
+
+GPU_LANES = 4
+CPU_LANES = 2
+SPARE_GPU_MEMORY = 0.1
+SPIN_SECONDS = float(os.environ.get("X_SPIN", 0.0005))
+
+
+@dataclass(frozen=True)
+class Orders:
+    number: int
+    config: PoolConfig
+    gpu: Gpu | None
+    threads: int
+    verdicts: dict[str, Verdict]
+    folder: Path
+    """Where the sockets are."""
+
+    @property
+    def credits(self) -> int:
+        return self.config.lanes or (GPU_LANES if self.gpu else CPU_LANES)
+
+    @property
+    def slots(self) -> int:
+        """The most batches the worker can hold: its credits all on one model, and one for each other."""
+        return self.credits + len(self.config.models) - 1
+
+    def slot_path(self, slot: int) -> Path:
+        return self.folder / f"{self.number}.{slot}"
+
+
+def sink_address(folder: Path) -> str:
+    return f"ipc://{folder}/sink"
+
+
+def work(channel: Channel, orders: Orders) -> None:
+    sys.path.insert(0, str(orders.config.folder))  # For hooks.
+    if orders.gpu is None:
+        from trtpool.backends.onnxruntime import CpuDevice
+
+        Worker(channel, orders, CpuDevice(), None).run()
+        return
+    from trtpool.backends import flavour
+
+    flavour.check_supports(orders.gpu)
+    from trtpool.backends.cuda import CudaDevice
+
+    with CudaDevice(orders.gpu.number) as device:
+        Worker(channel, orders, device, device).run()
+
+
+class Worker:
+    """Each slot is a thread with its own PULL socket, so a batch meets no queue on its way to a lane."""
+
+    def __init__(self, channel: Channel, orders: Orders, device: Device, cuda: "CudaDevice | None") -> None:
+        self._channel, self._orders, self._device, self._cuda = channel, orders, device, cuda
+        self._endings: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
+        self._segments = Segments(cuda, orders.config.limits.pinned_bytes, self._endings.put)
+        self._models: dict[str, Model] = {}
+        self._free_lanes: dict[str, list[int]] = {}
+        self._busy: set[int] = set()
+
+    def run(self) -> None:
+        threading.Thread(target=self._guard, args=(self._obey,), daemon=True).start()
+        with self._device.active():
+            self._load()
+        gc.freeze()  # A full collection over every imported module would show in the latency.
+        with self._slots_serving():
+            specs = [model.spec.to_wire() for model in self._models.values()]
+            lanes = {name: len(model.runners) for name, model in self._models.items()}
+            self._tell((protocol.READY, specs, lanes))
+            if error := self._endings.get():
+                raise error
+        with self._device.active():
+            for model in self._models.values():
+                model.save_kernels()
+
+    def _load(self) -> None:
+        orders, footprints = self._orders, {}
+        for name, config in orders.config.models.items():
+            urgent = len(orders.config.models) > 1
+            try:
+                self._models[name] = Model(
+                    name, config, orders.gpu, orders.threads, urgent, orders.verdicts.get(name)
+                )
+            except PoolError as error:
+                raise type(error)(f"model {name!r}: {error}") from None
+
+        spare = SPARE_GPU_MEMORY * orders.gpu.memory if orders.gpu else 0
+        for _ in range(orders.credits - 1):
+            for name, model in self._models.items():
+                free = self._free_memory()
+                if free - footprints.setdefault(name, 0.0) >= spare:
+                    footprints[name] = self._add_lane(model, free)
+        for name, model in self._models.items():
+            self._free_lanes[name] = list(range(len(model.runners)))
+            if len(model.runners) < orders.credits:
+                log.warning(
+                    "GPU memory is short: model %r gets %d of %d lanes",
+                    name,
+                    len(model.runners),
+                    orders.credits,
+                )
+
+    def _add_lane(self, model: Model, free: float) -> float:
+        """Returns the memory that another such lane would take."""
+        try:
+            model.add_lane()
+        except DeviceError:
+            self._free_memory()  # Raises if the error was fatal; otherwise memory ran out.
+            return float("inf")
+        return free - self._free_memory()
+
+    def _free_memory(self) -> float:
+        return self._cuda.free_memory() if self._cuda else 0
+
+    @contextlib.contextmanager
+    def _slots_serving(self) -> Iterator[None]:
+        context, threads = zmq.Context(), []
+        context.linger = 0
+        for slot in range(self._orders.slots):
+            batches, sink = context.socket(zmq.PULL), context.socket(zmq.PUSH)
+            batches.bind(f"ipc://{self._orders.slot_path(slot)}")
+            sink.connect(sink_address(self._orders.folder))
+            threads.append(
+                threading.Thread(target=self._guard, args=(self._serve, slot, batches, sink), daemon=True)
+            )
+            threads[-1].start()
+        try:
+            yield
+        except BaseException as error:
+            # Other lanes may be stuck for good. Told first, the supervisor kills what does not end.
+            self._tell(
+                (protocol.BROKEN, "PoolError", str(error) if isinstance(error, PoolError) else repr(error))
+            )
+            raise
+        finally:
+            context.term()  # Ends each slot's recv, and returns when they have closed their sockets.
+            for thread in threads:
+                thread.join()
+            self._segments.close()
+
+    def _guard(self, body: Any, *arguments: Any) -> None:
+        try:
+            body(*arguments)
+        except zmq.ContextTerminated:
+            pass
+        except BaseException as error:
+            self._endings.put(error)
+
+    def _serve(self, slot: int, batches: zmq.Socket[bytes], sink: zmq.Socket[bytes]) -> None:
+        pack = msgpack.Packer().pack
+        with batches, sink:
+            while True:
+                name, parts = msgpack.unpackb(self._receive(batches), use_list=False)
+                self._busy.add(slot)
+                lane = heapq.heappop(self._free_lanes[name])
+                with self._device.active():
+                    timing, outcomes = self._models[name].runners[lane].run(parts, self._segments)
+                    if not all([layout for layout, _ in outcomes]):
+                        self._free_memory()  # Raises if the job that failed has ruined the CUDA context.
+                heapq.heappush(self._free_lanes[name], lane)
+                reply = (self._orders.number, slot, timing, outcomes)
+                large = any(data and len(data) > protocol.INLINE_BYTES for _, data in outcomes)
+                sink.send(msgpack.packb(reply) if large else pack(reply), copy=False)
+                self._busy.discard(slot)
+
+    def _receive(self, batches: zmq.Socket[bytes]) -> bytes:
+        """A lone caller's next job comes within moments, and waking a sleeping core takes as long."""
+        if self._cuda:
+            until = time.perf_counter() + SPIN_SECONDS
+            while not self._busy and time.perf_counter() < until and not batches.poll(0):
+                pass
+        return batches.recv()
+
+    def _obey(self) -> None:
+        poller = linux.Poller()
+        poller.register(self._channel, linux.READABLE)
+        while poller.poll():
+            for kind, *arguments in self._channel.receive():
+                if kind == protocol.SEGMENT:
+                    self._segments.add(arguments[0], self._channel.take_file())
+                elif kind == protocol.DROP:
+                    self._segments.drop(arguments[0])
+                elif kind == protocol.STOP:
+                    self._endings.put(None)
+
+    def _tell(self, message: protocol.Message) -> None:
+        self._channel.send_now(msgpack.packb(message))
