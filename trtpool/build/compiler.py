@@ -11,6 +11,10 @@ from trtpool.config.build import BuildConfig, ShapeRange
 from trtpool.errors import BuildError, ConfigError
 
 _TIMINGS = "timing.cache"
+_INT8_HINT = (
+    "\nINT8 convolutions need `tensorrt`, or TensorRT-RTX 1.7 or later. "
+    "Otherwise use fp16, or leave them out with `keep_fp32: [Conv]` (--keep-fp32 Conv)"
+)
 
 
 class Progress:
@@ -64,7 +68,8 @@ class Network:
         plan = self._builder.build_serialized_network(self._network, settings)
         del monitor
         if plan is None:
-            raise BuildError(f"{flavour.describe()} cannot build {self._config.path}: {log.reason()}")
+            hint = _INT8_HINT if self._config.precision == "int8" and flavour.is_rtx() else ""
+            raise BuildError(f"{flavour.describe()} cannot build {self._config.path}: {log.reason()}{hint}")
         if timings:
             timings.write({"kind": "timings", **target_of(gpu)}, {_TIMINGS: bytes(timing_cache.serialize())})
         return bytes(plan)
@@ -88,7 +93,7 @@ class Network:
 
 def _explain(error: Any) -> str:
     reason = error.desc().strip()
-    if "plugin" in reason.lower():
+    if "Plugin not found" in reason:
         reason += " (if a plugin provides this operator, name its library with `plugins:` or --plugin)"
     return (
         f"{error.node_operator()} node {error.node_name()!r}: {reason}" if error.node_operator() else reason

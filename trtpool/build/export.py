@@ -1,11 +1,7 @@
 """PyTorch to ONNX with a dynamic batch, checked against PyTorch's own output."""
 
-import contextlib
 import inspect
-import io
-import logging
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,6 +14,7 @@ from torch.utils import _pytree as pytree
 from trtpool.backends.base import run
 from trtpool.backends.onnxruntime import OnnxEngine
 from trtpool.build.accuracy import error_of
+from trtpool.build.quiet import quietly
 from trtpool.build.samples import random_array
 from trtpool.errors import BuildError, EngineError, JobError
 from trtpool.tensors import Tensors
@@ -26,6 +23,7 @@ OPSET = 18
 TOLERANCE = 1e-3
 BATCH = "batch"
 
+_SIZE_HINT = "Check --input-shape; if the model's code fixes the batch size, add --fixed-batch"
 _TRACED_ROWS = 2
 """PyTorch takes a dimension of size 1 for a constant."""
 
@@ -122,7 +120,7 @@ def _run_torch(flat: _ByName, batch: Tensors) -> Tensors:
         raise
     except Exception as error:
         given = ", ".join(f"{name} {array.dtype} {array.shape}" for name, array in batch.items())
-        raise BuildError(f"the model fails in PyTorch on {given}: {error}. Check --input-shape") from None
+        raise BuildError(f"the model fails in PyTorch on {given}: {error}. {_SIZE_HINT}") from None
     return {name: tensor.numpy() for name, tensor in outputs.items()}
 
 
@@ -139,7 +137,7 @@ def _write(flat: _ByName, inputs: Sequence[Input], example: Tensors, outputs: li
             "external_data": False,
         }
     try:
-        with _quiet(), torch.no_grad():
+        with quietly(), torch.no_grad():
             source = flat if options["dynamo"] else torch.jit.trace(flat, tensors, check_trace=False)
             torch.onnx.export(
                 source,
@@ -152,7 +150,7 @@ def _write(flat: _ByName, inputs: Sequence[Input], example: Tensors, outputs: li
             )
     except Exception as error:
         cause = str(error.__cause__ or error).strip()
-        raise BuildError(f"PyTorch cannot export the model: {cause[:2000]}") from None
+        raise BuildError(f"PyTorch cannot export the model: {cause[:2000]}\n{_SIZE_HINT}") from None
 
 
 def _compare(path: Path, batches: Sequence[Tensors], expected: Sequence[Tensors]) -> dict[str, float]:
@@ -162,9 +160,7 @@ def _compare(path: Path, batches: Sequence[Tensors], expected: Sequence[Tensors]
         try:
             got = run(OnnxEngine(path).open_lane(), batch)
         except (EngineError, JobError) as error:
-            raise BuildError(
-                f"the export fails on {shapes}; the model's code may fix a size. {error}"
-            ) from None
+            raise BuildError(f"the export fails on {shapes}; {error}. {_SIZE_HINT}") from None
         for name in errors:
             miss = error_of(got[name], wanted[name])
             if not miss <= TOLERANCE:
@@ -174,14 +170,3 @@ def _compare(path: Path, batches: Sequence[Tensors], expected: Sequence[Tensors]
                 )
             errors[name] = max(errors[name], miss)
     return errors
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """The exporter prints pages of advice and whole graphs. The comparison is what decides."""
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(logging.NOTSET)

@@ -8,19 +8,41 @@ from onnxruntime import quantization
 
 from trtpool.build import onnx_file
 from trtpool.build.overflow import named_by
-from trtpool.errors import BuildError, PoolError
+from trtpool.build.quiet import quietly
+from trtpool.errors import BuildError
 from trtpool.tensors import Tensors
 
 _WEIGHTED = ["Conv", "ConvTranspose", "Gemm", "MatMul"]
 _PER_CHANNEL_OPSET = 13
+_OPTIONS = {
+    # TensorRT takes only a zero point of 0, and biases in floating point.
+    "ActivationSymmetric": True,
+    "WeightSymmetric": True,
+    "QuantizeBias": False,
+    # It quantizes an output where the next layer asks for it, after fusing the activation.
+    "OpTypesToExcludeOutputQuantization": _WEIGHTED,
+    # Scaled to the very largest activation, the model would get worse with every further sample.
+    "CalibPercentile": 99.999,
+    "CalibTensorRangeSymmetric": True,
+    "CalibStridedMinMax": 1,
+}
 
 
 class _Reader(quantization.CalibrationDataReader):  # type: ignore[misc]
+    """Gives the batches a range at a time: the calibrator holds every activation of a range in memory."""
+
     def __init__(self, batches: Iterable[Tensors]) -> None:
-        self._batches = iter(batches)
+        self._batches = list(batches)
+        self._range = iter(self._batches)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def set_range(self, start_index: int, end_index: int) -> None:
+        self._range = iter(self._batches[start_index:end_index])
 
     def get_next(self) -> Tensors | None:
-        return next(self._batches, None)
+        return next(self._range, None)
 
 
 def is_quantized(model: ModelProto) -> bool:
@@ -33,30 +55,23 @@ def write_int8(model: ModelProto, batches: Iterable[Tensors], keep_fp32: Sequenc
     excluded = named_by(keep_fp32, model.graph.node)
     if not any(node.op_type in _WEIGHTED and node.name not in excluded for node in model.graph.node):
         raise BuildError(f"there is nothing to quantize: INT8 applies to {', '.join(_WEIGHTED)}")
-    source = target.with_name("calibrated.onnx")
+    reader, source = _Reader(batches), target.with_name("calibrated.onnx")
     try:
         if onnx_file.opset_of(model) < _PER_CHANNEL_OPSET:
             model = version_converter.convert_version(model, _PER_CHANNEL_OPSET)
         onnx_file.save(model, source)
-        quantization.quantize_static(
-            source,
-            target,
-            _Reader(batches),
-            quant_format=quantization.QuantFormat.QDQ,
-            op_types_to_quantize=_WEIGHTED,
-            nodes_to_exclude=sorted(excluded),
-            per_channel=True,
-            use_external_data_format=True,
-            extra_options={
-                # TensorRT takes only a zero point of 0, and biases in floating point.
-                "ActivationSymmetric": True,
-                "WeightSymmetric": True,
-                "QuantizeBias": False,
-                # It quantizes an output where the next layer's input asks for it, after fusing the activation.
-                "OpTypesToExcludeOutputQuantization": _WEIGHTED,
-            },
-        )
-    except PoolError:
-        raise
+        with quietly():
+            quantization.quantize_static(
+                source,
+                target,
+                reader,
+                quant_format=quantization.QuantFormat.QDQ,
+                calibrate_method=quantization.CalibrationMethod.Percentile,
+                op_types_to_quantize=_WEIGHTED,
+                nodes_to_exclude=sorted(excluded),
+                per_channel=True,
+                use_external_data_format=True,
+                extra_options=_OPTIONS,
+            )
     except Exception as error:  # ONNX Runtime's errors share no base class.
         raise BuildError(f"ONNX Runtime cannot quantize the model: {error}") from None

@@ -71,7 +71,11 @@ def with_shapes(model: ModelProto) -> ModelProto:
 
 def external_files(path: Path) -> list[str]:
     """The files that hold the model's weights, relative to its folder."""
-    entries = (entry for tensor in tensors_of(_parse(path)) for entry in tensor.external_data)
+    return _locations(_parse(path))
+
+
+def _locations(model: ModelProto) -> list[str]:
+    entries = (entry for tensor in tensors_of(model) for entry in tensor.external_data)
     return sorted({entry.value for entry in entries if entry.key == "location"})
 
 
@@ -87,6 +91,8 @@ def _parse(path: Path) -> ModelProto:
             f"{path} is not an ONNX model, or is cut short. `trtpool export` converts PyTorch models; "
             "a TensorRT engine must be named .plan, .engine or .trt"
         )
+    if missing := [name for name in _locations(model) if not (path.parent / name).is_file()]:
+        raise EngineError(f"{path} keeps its weights in {missing[0]}, which must lie beside it")
     return model
 
 

@@ -19,7 +19,7 @@ from trtpool.config.model import ModelConfig
 from trtpool.errors import BuildError, ConfigError, JobError
 from trtpool.tensors import Tensors, convert
 
-CALIBRATION_ROWS = 1024
+CALIBRATION_ROWS = 512
 VERIFICATION_ROWS = 64
 
 

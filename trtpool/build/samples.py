@@ -114,6 +114,8 @@ class Samples:
             cut = {name: tensors[name][rows] for name in with_rows if len(tensors[name]) == total}
             batch = {spec.name: convert(np.array((tensors | cut)[spec.name]), spec) for spec in self._inputs}
             model.check_shapes({name: array.shape for name, array in batch.items()})
+            if any(np.isnan(array).any() for array in batch.values()):
+                raise InputError("it holds NaN")
             yield batch
 
     def _from_pictures(self, files: list[Path]) -> Iterator[Tensors]:

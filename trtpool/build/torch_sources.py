@@ -1,6 +1,7 @@
 """Find the PyTorch model that `trtpool export` is asked for. Nothing is unpickled without permission."""
 
 import importlib
+import io
 import pickle
 import sys
 import zipfile
@@ -111,10 +112,22 @@ def _from_file(path: Path, allow_pickle: bool) -> Source:
     if not allow_pickle:  # Exported programs and TorchScript have pickles inside as well.
         raise BuildError(f"{path} is a saved model, and {_PICKLE}")
     if is_program:
-        return _from_program(torch.export.load(path))
+        return _from_program(torch.export.load(io.BytesIO(path.read_bytes())))  # By path, it insists on .pt2.
     sys.path.insert(0, str(Path.cwd()))
     saved = torch.jit.load(path, "cpu") if is_script else torch.load(path, "cpu", weights_only=False)  # type: ignore[no-untyped-call]
     return _module(saved.get("model", saved) if isinstance(saved, dict) else saved, str(path))
+
+
+class _Positional(torch.nn.Module):
+    """A program takes its inputs only as they were given at export, by keyword or nested."""
+
+    def __init__(self, program: torch.export.ExportedProgram) -> None:
+        super().__init__()
+        self.program, self.structure = program.module(), program.call_spec.in_spec
+
+    def forward(self, *tensors: torch.Tensor) -> Any:
+        arguments, keywords = self.structure.unflatten(tensors)
+        return self.program(*arguments, **keywords)
 
 
 def _from_program(program: torch.export.ExportedProgram) -> Source:
@@ -130,7 +143,7 @@ def _from_program(program: torch.export.ExportedProgram) -> Source:
         )
         axes = {axis: BATCH if str(size) in batch else str(size) for axis, size in symbols.items()}
         inputs.append(Input(str(name), shape, str(value.dtype).removeprefix("torch."), axes))
-    return Source(program.module(), tuple(inputs))
+    return Source(_Positional(program), tuple(inputs))
 
 
 def _module(model: object, origin: str) -> Source:
