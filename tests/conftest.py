@@ -6,6 +6,8 @@ from hypothesis import settings
 
 from trtpool.backends.driver import visible_gpus
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

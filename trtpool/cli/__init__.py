@@ -1,6 +1,7 @@
 """The `trtpool` command. Each subcommand is the `command` of the module of its name."""
 
 import importlib
+import os
 from typing import Any
 
 import click
@@ -31,3 +32,4 @@ class _Commands(click.Group):
 @click.version_option(__version__)
 def main() -> None:
     """Serve TensorRT engines at the engine's own speed."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Workers inherit it.
