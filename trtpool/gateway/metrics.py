@@ -46,7 +46,7 @@ _PER_GPU: list[tuple[str, str, Callable[[object], float]]] = [
         lambda g: pynvml.nvmlDeviceGetEnforcedPowerLimit(g) / 1000,
     ),
 ]
-_TRITON_REASONS = {"OverloadedError": "REJECTED", "DeadlineError": "REJECTED", "CancelledError": "CANCELED"}
+_TRITON_REASONS = {"OverloadedError": "REJECTED", "DeadlineError": "REJECTED", "Cancelled": "CANCELED"}
 _TRITON_REASONS |= dict.fromkeys(("JobError", "WorkerCrashError"), "BACKEND")
 _BATCH_BOUNDS = [1 << power for power in range(11)]
 _MODEL_LABELS = ["model", "version"]

@@ -10,7 +10,7 @@ import grpc
 import uvloop
 from aiohttp import web
 
-from trtpool.client import AsyncPoolClient
+from trtpool import AsyncPoolClient
 from trtpool.config import PoolConfig
 from trtpool.config.gateway import split_endpoint
 from trtpool.gateway import rest

@@ -1,11 +1,9 @@
 """The failures that only a gateway has, and the HTTP and gRPC status of every failure."""
 
-import logging
 from typing import NamedTuple
 
 from trtpool import errors
-
-log = logging.getLogger(__name__)
+from trtpool.logs import log
 
 
 class UnauthorizedError(errors.PoolError):

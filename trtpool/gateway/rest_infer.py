@@ -5,7 +5,6 @@ import math
 from collections.abc import Mapping
 from typing import Annotated, Any, NotRequired
 
-import numpy as np
 from pydantic import Field, TypeAdapter, ValidationError
 from pydantic_core import to_json
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
@@ -107,9 +106,7 @@ async def _read_tensor(service: Service, tensor: codec.Input, item: _Input, body
     if size < STREAM_FROM or tensor.datatype == codec.BYTES:
         return tensor.from_bytes(await body.read(size))
     body.expect(size)
-    array = service.buffer(tensor)
-    await body.read_into(array.reshape(-1).view(np.uint8).data)
-    return array
+    return await service.receive(tensor, body.read_into)
 
 
 def _bare(model: ModelSpec, data: bytes, binary_answer: bool) -> tuple[Header, Inference, Tensors]:

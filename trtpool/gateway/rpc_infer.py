@@ -20,6 +20,10 @@ from trtpool.tensors import MAX_TENSORS, Array
 _VARINT, _FIXED_64, _SIZED, _FIXED_32 = 0, 1, 2, 5
 _RAW_INPUT, _RAW_OUTPUT = 7 << 3 | _SIZED, 6 << 3 | _SIZED
 _MAX_FIELDS = 4 * MAX_TENSORS
+_CONTENTS = {
+    **{name: f"{name.lower()}_contents" for name in ("BOOL", "INT64", "UINT64", "FP32", "FP64", "BYTES")},
+    **{f"{kind}{bits}": f"{kind.lower()}_contents" for kind in ("INT", "UINT") for bits in (8, 16, 32)},
+}
 
 
 def parse(kind: str, data: bytes) -> Any:
@@ -82,10 +86,10 @@ async def infer(service: Service, message: Any, raw: list[memoryview], size: int
 
 
 def _from_contents(tensor: codec.Input, item: Any) -> Array:
-    lists = item.contents.ListFields()
-    if len(lists) > 1:
-        raise InputError(f"{tensor} has contents of several types")
-    return tensor.from_values(lists[0][1][:] if lists else [])
+    field = _CONTENTS.get(tensor.datatype)
+    if field is None or any(given.name != field for given, _ in item.contents.ListFields()):
+        raise InputError(f"{tensor} must come in {f'{field} or ' if field else ''}raw_input_contents")
+    return tensor.from_values(getattr(item.contents, field)[:])
 
 
 def _parameters(message: Any) -> Parameters:

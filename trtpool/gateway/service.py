@@ -1,17 +1,21 @@
 """The protocol's operations on a pool, with no wire format in sight."""
 
+from collections.abc import Awaitable, Callable
+
 import numpy as np
 
-from trtpool.client import AsyncPoolClient
+from trtpool import AsyncPoolClient
 from trtpool.config.gateway import GatewayConfig
 from trtpool.errors import OverloadedError, UnavailableError, UnknownModelError
 from trtpool.gateway import codec, describe
 from trtpool.gateway.describe import VERSION, Json
 from trtpool.gateway.inference import Inference, Output
 from trtpool.gateway.security import Token
-from trtpool.spec import ModelSpec
+from trtpool.spec import ModelSpec, find_model
 from trtpool.tensors import Array, Tensors
 
+_MAX_ARRIVING = 256 << 20
+"""Workers page-lock shared memory, so callers that announce data and then stall must not claim much."""
 _REQUEST_OVERHEAD = 32 << 10
 """About what a connection, a task and their buffers take, however small the request."""
 
@@ -21,17 +25,16 @@ class Service:
         self.client = client
         self.config = config
         self.token = Token(config)
-        self._pending = 0
+        self._pending = self._arriving = 0
 
     async def model(self, name: str, version: str = "") -> ModelSpec:
         models = await self.client.models()
         if not models:
             raise UnavailableError("the pool is still loading its models")
-        if name not in models:
-            raise UnknownModelError(f"the pool serves the models {list(models)}, but not {name!r}")
+        model = find_model(models, name)
         if version and version != VERSION:
             raise UnknownModelError(f"model {name!r} has only version {VERSION}, not {version!r}")
-        return models[name]
+        return model
 
     async def ready(self) -> bool:
         readiness = await self._readiness()
@@ -53,9 +56,17 @@ class Service:
         models = (await self.client.status())["models"]
         return {"model_stats": [describe.statistics(key, models[key]) for key in models if name in ("", key)]}
 
-    def buffer(self, tensor: codec.Input) -> Array:
-        """Memory to receive a tensor into, which the pool can read where it lies."""
-        return np.empty(tensor.shape, tensor.dtype)
+    async def receive(self, tensor: codec.Input, read_into: Callable[[memoryview], Awaitable[None]]) -> Array:
+        """Receive a tensor into memory that the workers read in place."""
+        size = tensor.count * tensor.dtype.itemsize
+        self._arriving += size
+        try:
+            allocate = self.client.buffer if self._arriving <= _MAX_ARRIVING else np.empty
+            array = allocate(tensor.shape, tensor.dtype)
+            await read_into(array.reshape(-1).view(np.uint8).data)
+        finally:
+            self._arriving -= size
+        return array
 
     async def infer(self, request: Inference, tensors: Tensors, size: int) -> list[Output]:
         """`size` is the request's, in bytes. Callers need not wait for answers, so the total has a limit."""
