@@ -14,10 +14,11 @@ import trtpool
 from scripts.benchmark import peer_clients
 from scripts.benchmark.workload import PICTURES, Workload
 from trtpool.bench.load import Meter
-from trtpool.bench.pace import Pacer, describe
+from trtpool.bench.pace import describe
 from trtpool.tensors import Tensors
 
 Style = Literal["call", "map", "pipeline"]
+"""Blocking calls; `map` as it comes; or `map` with a set number of jobs out."""
 
 BUFFERED_JOBS = 2
 
@@ -86,17 +87,11 @@ class Callers:
                 return client.infer(batches[number], model=self.model)
 
             _in_threads(self.count, lambda caller: self._call(meter, caller, infer, cycle))
-        elif self.style == "map":
-            sent: collections.deque[tuple[float, int]] = collections.deque()
-            for outputs in client.map(self._feed(meter, batches, sent), model=self.model):
-                self._record(meter, *sent.popleft(), outputs)
         else:
-            Pacer(
-                meter,
-                lambda number: client.submit(batches[number % cycle], model=self.model),
-                self.workload.rows,
-                lambda number, outputs: self.workload.judge(number % cycle, outputs),
-            ).closed_loop(self.count)
+            sent: collections.deque[tuple[float, int]] = collections.deque()
+            window = self.count if self.style == "pipeline" else None
+            for outputs in client.map(self._feed(meter, batches, sent), model=self.model, window=window):
+                self._record(meter, *sent.popleft(), outputs)
 
     def _feed(
         self, meter: Meter, batches: list[Any], sent: collections.deque[tuple[float, int]]

@@ -8,7 +8,7 @@ from scripts.benchmark import ceiling, hooks, peers
 from scripts.benchmark.callers import Callers
 from scripts.benchmark.ceiling import Figures
 from scripts.benchmark.pool_server import PoolServer, Usage, resident_bytes
-from scripts.benchmark.rows import LARGE, NEIGHBOURS, Row
+from scripts.benchmark.rows import LARGE, NEIGHBOURS, SMALL, Row
 from scripts.benchmark.stage import Stage, server_of
 from trtpool.bench import stages
 from trtpool.bench.load import Load
@@ -80,13 +80,11 @@ def _pool(stage: Stage, row: Row, pool: PoolServer, protocol: str, address: str)
         inside = stages.between(before, client.status(), model)
         resident = resident_bytes(before)
         figures = asdict(load.finish(start, end))
-    return figures | {
-        "stages": inside,
-        "cores": cores,
-        "cpu_us_per_job": 1e6 * (cores["supervisor"] + cores["workers"]) / max(1, figures["jobs_per_s"]),
-        "pool_mb": resident / 1e6,
-        "kb_per_job_in_flight": (resident - pool.resident_at_rest) / 1e3 / row.jobs_in_flight,
-    }
+    if row.site is SMALL:  # With no model to speak of, this is the cost of serving.
+        busy = cores["supervisor"] + cores["workers"]
+        figures["cpu_us_per_job"] = 1e6 * busy / max(1, figures["jobs_per_s"])
+        figures["kb_per_job_in_flight"] = (resident - pool.resident_at_rest) / 1e3 / row.jobs_in_flight
+    return figures | {"stages": inside, "cores": cores, "pool_mb": resident / 1e6}
 
 
 def _beside_neighbour(stage: Stage, row: Row, pool: PoolServer) -> Figures:

@@ -38,7 +38,7 @@ class Pacer:
                 self._ended.get()
             else:
                 out += 1
-            self._send(time.monotonic())
+            self._send(time.monotonic(), wait=concurrency == 1)
         self._drain(out)
 
     def open_loop(self, rate: float) -> None:
@@ -54,7 +54,8 @@ class Pacer:
             due += random.expovariate(rate)
         self._drain(out)
 
-    def _send(self, started: float) -> None:
+    def _send(self, started: float, wait: bool = False) -> None:
+        """A lone caller waits, as `infer` does: a callback's change of thread would add to its latency."""
         number = next(self._numbers)
 
         def finish(future: Future[Any]) -> None:
@@ -69,10 +70,15 @@ class Pacer:
                 self._ended.put(None)
 
         try:
-            self._submit(number).add_done_callback(finish)
+            future = self._submit(number)
         except PoolError as error:
             self._meter.record(started, self._rows, describe(error))
             self._ended.put(None)
+            return
+        if wait:
+            finish(future)
+        else:
+            future.add_done_callback(finish)
 
     def _drain(self, out: int) -> None:
         for _ in range(out):
