@@ -23,7 +23,7 @@ from trtpool.backends import flavour
 from trtpool.backends.driver import visible_gpus
 from trtpool.bench.load import processes
 
-PRELOADED = ["scripts.benchmark.callers", "trtpool.client", "tritonclient.http", "tritonclient.grpc"]
+PRELOADED = ["scripts.benchmark.callers", "tritonclient.http", "tritonclient.grpc"]
 
 
 def _pick(text: str, known: Sequence[str], groups: dict[str, Sequence[str]]) -> list[str]:

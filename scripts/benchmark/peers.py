@@ -42,6 +42,7 @@ def start_triton(
     models = {s.model: TritonModel(_triton_config(s, workloads[s.data], runner), source) for s in settings}
     options = [
         f"--model-load-thread-count={len(models)}",
+        "--log-info=false",  # So that its log ends with the reason for a failure.
         "--http-thread-count=16",
         f"--backend-config=python,shm-growth-byte-size={32 << 20}",
     ]

@@ -11,7 +11,7 @@ from trtpool.bench import stages
 from trtpool.bench.inputs import Batch, rows_of
 from trtpool.bench.load import Load, Meter
 from trtpool.bench.pace import Pacer
-from trtpool.client import PoolClient
+from trtpool.client.blocking import PoolClient
 
 JOBS_PER_PROCESS = 8
 RATE_PER_PROCESS = 2000
