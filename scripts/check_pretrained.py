@@ -9,6 +9,7 @@ the start from a warm cache is timed. Exits 1 if any check fails.
 
 import multiprocessing
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -98,8 +99,10 @@ class Run:
                         yield client, seconds
             finally:
                 process.terminate()
-        if process.returncode:
-            raise Failed(f"serve exited with {process.returncode}:\n{log.read_text()[-1500:]}")
+        said = log.read_text()
+        codes = re.findall(r"exited with code (-?\d+)", said)
+        if process.returncode or codes != ["0"] * workers:
+            raise Failed(f"serve exited with {process.returncode}, its workers with {codes}:\n{said[-1500:]}")
 
     def cache(self, part: str) -> Path:
         return self.folder / f"{part}-cache"
@@ -123,7 +126,7 @@ def compare(part: str, jobs: list[Tensors], got: list[Tensors], wanted: list[Ten
         passed &= error <= (0.25 if part == "int8" else MAX_ERROR)
     if part in ("resnet", "int8"):
         a, b = (np.concatenate([result["output"].argmax(1) for result in side]) for side in (got, wanted))
-        figures.append(f"same top-1 on {(a == b).sum()} of {len(b)}")
+        figures.append(f"same top-1 on {(a == b).mean():.0%}")
         passed &= part == "int8" or bool((a == b).all())
     if part == "minilm":
         a, b = (np.concatenate(list(map(_embeddings, jobs, side))) for side in (got, wanted))
@@ -153,7 +156,7 @@ def check(run: Run, part: str) -> None:
         with run.serve(part, workers) as (client, seconds):
             got = [future.result() for future in [client.submit(job, timeout=120) for job in jobs]]
             figures, spec = compare(part, jobs, got, wanted), client.models()[part]
-        say(part, f"{workers} worker(s), ready in {seconds:.1f} s, clean exit: {figures}")
+        say(part, f"{workers} worker(s), ready in {seconds:.1f} s, all exited 0: {figures}")
         if part != "unet" and not spec.merge:
             raise Failed(f"its jobs are not batched: {spec.verdict}")
 
@@ -182,7 +185,10 @@ def time_second_start(run: Run, part: str) -> None:
             times.append(f"{seconds:.2f} s")
             sizes = client.models()[part].batch_sizes
     changed = [file.name for file, stamp in snapshot().items() if before.get(file) != stamp]
-    say(part, f"from the cache, with batch sizes {sizes}, ready in {' and '.join(times)}")
+    say(
+        part,
+        f"from the cache, with {len(sizes)} batch sizes up to {sizes[-1]}, ready in {' and '.join(times)}",
+    )
     if changed:
         raise Failed(f"a start from the cache wrote {changed}")
 

@@ -97,7 +97,7 @@ def uses(source: Path) -> Iterator[tuple[str, str, str]]:
     """(place, receiver, name) of each attribute and override in the modules that use TensorRT."""
     for file in sorted(source.rglob("*.py")):
         text = file.read_text()
-        if not re.search(r"flavour\.library\(|def library\(|\.engine\.\w+_v2", text):
+        if not re.search(r"flavour\.library\(|def library\(|loaded\.engine", text):
             continue
         for node in ast.walk(ast.parse(text)):
             place = f"{file.relative_to(source)}:{getattr(node, 'lineno', 0)}"

@@ -28,7 +28,7 @@ SENTENCES = [
 
 
 def photos(size: int, crops: int = 0, seed: int = 0) -> np.ndarray:
-    """scikit-image's photos, normalised as for ImageNet: each one whole, or else `crops` random parts of it."""
+    """scikit-image's photos, normalised as for ImageNet: each whole, or `crops` random parts of each."""
     import skimage.data
     from PIL import Image
 

@@ -4,7 +4,6 @@ import json
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,8 +13,7 @@ from trtpool.backends import flavour
 from trtpool.build import doctor
 from trtpool.errors import DeviceError, EngineError
 
-rtx_only = pytest.mark.skipif(not flavour.is_rtx(), reason="only TensorRT-RTX builds without a GPU")
-pytestmark = rtx_only
+pytestmark = pytest.mark.skipif(not flavour.is_rtx(), reason="only TensorRT-RTX builds without a GPU")
 
 
 def files(folder):
@@ -114,8 +112,9 @@ def test_missing_weights_and_bad_destinations_are_named(trtpool, here):
 
 SIGNAL_MID_BUILD = """
 import os, sys
-from trtpool.cli import build, main
-build._Bar.completed = lambda bar, steps: os.kill(os.getpid(), int(sys.argv[1]))
+from trtpool.build import progress
+from trtpool.cli import main
+progress._Bar.completed = lambda bar, steps: os.kill(os.getpid(), int(sys.argv[1]))
 main(["build", "m.onnx", "--fp16", "--no-gpu"])
 """
 
@@ -125,7 +124,6 @@ def test_a_build_that_is_killed_or_interrupted_leaves_no_file(here, monkeypatch,
     graphs.write_mlp(here / "m.onnx")
     monkeypatch.setenv("TMPDIR", str(here))
     monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "1")  # It keeps files of its own in the temporary folder.
-    monkeypatch.setenv("PYTHONPATH", str(Path(flavour.__file__).parents[2]), prepend=":")
     ended = subprocess.run([sys.executable, "-c", SIGNAL_MID_BUILD, str(int(number))], capture_output=True)
     assert ended.returncode == code, ended.stderr
     assert files(here) == ["m.onnx"]

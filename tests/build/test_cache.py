@@ -2,7 +2,6 @@ import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,7 +22,8 @@ WORKER = """
 import sys
 from trtpool.build.engines import engine_for
 from trtpool.config.model import ModelConfig
-print(engine_for(ModelConfig(path="m.onnx"), None).built, "onnx" in sys.modules or "onnxruntime" in sys.modules)
+built = engine_for(ModelConfig(path="m.onnx"), None).built
+print(built, "onnx" in sys.modules or "onnxruntime" in sys.modules)
 """
 
 
@@ -40,9 +40,8 @@ def test_a_hit_gives_the_same_plan_and_graph_wherever_the_model_lies(here, confi
     assert (second.plan, second.graph) == (first.plan, describe(config))
 
 
-def test_many_workers_build_once_and_the_others_import_no_onnx(here, config, monkeypatch):
+def test_many_workers_build_once_and_the_others_import_no_onnx(config):
     entry_for(config, None)
-    monkeypatch.setenv("PYTHONPATH", str(Path(cache.__file__).parents[2]), prepend=":")
     workers = [subprocess.Popen([sys.executable, "-c", WORKER], stdout=subprocess.PIPE) for _ in range(8)]
     assert sorted(worker.communicate()[0] for worker in workers) == [b"False False\n"] * 7 + [b"True True\n"]
 

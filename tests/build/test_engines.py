@@ -14,11 +14,20 @@ from trtpool.backends import flavour
 
 gpu = pytest.mark.gpu
 
-TYPES = """(bfloat16[n,2] "input.1", bool[n,2] keep, float16[n,2] half) => (bfloat16[n,2] "437", bool[n,2] drop, float16[n,2] twice) {
-    negated = Neg("input.1") "437" = Where(keep, "input.1", negated) drop = Not(keep) twice = Add(half, half) }"""
+TYPES = """(bfloat16[n,2] "input.1", bool[n,2] keep, float16[n,2] half)
+    => (bfloat16[n,2] "437", bool[n,2] drop, float16[n,2] twice) {
+    negated = Neg("input.1")
+    "437" = Where(keep, "input.1", negated)
+    drop = Not(keep)
+    twice = Add(half, half)
+}"""
 # The length of `y` is the number of positive values, which only the run itself reveals.
 LEADING = """(float[n] x) => (float[found] y) <float zero = {0}, int64[1] start = {0}> {
-    positive = Greater(x, zero) ones = Cast<to = 7>(positive) end = ReduceSum(ones) y = Slice(x, start, end) }"""
+    positive = Greater(x, zero)
+    ones = Cast<to = 7>(positive)
+    end = ReduceSum(ones)
+    y = Slice(x, start, end)
+}"""
 
 
 def settings(folder, devices, **models):
@@ -178,7 +187,8 @@ def test_build_runs_the_engine_and_inspect_reads_it(trtpool, here):
     assert "the engine's error against FP32" in trtpool("build", "m.onnx", "--fp16", "--max-batch", "8")
     assert "(1..8, 256)" in trtpool("inspect", "m.plan")
     np.save(here / "s.npy", np.random.default_rng(0).normal(size=(32, 256)))
-    print(said := trtpool("build", "m.onnx", "--int8", "--samples", "s.npy"))
+    said = trtpool("build", "m.onnx", "--int8", "--samples", "s.npy")
+    print(said)
     assert "the engine's error against FP32" in said
 
 
@@ -221,7 +231,8 @@ def test_a_plugin(tmp_path, monkeypatch):
     )
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=":")
     monkeypatch.syspath_prepend(Path(__file__).parent)
-    text = "(float[n,4] x) => (float[n,4] y) <float[n,4] b> { a = Add(x, x) b = local.CopyPlugin(a) y = Add(b, x) }"
+    text = """(float[n,4] x) => (float[n,4] y) <float[n,4] b> {
+        a = Add(x, x) b = local.CopyPlugin(a) y = Add(b, x) }"""
     model = {
         "path": graphs.write(tmp_path / "m.onnx", text),
         "plugins": [tmp_path / "copy.so"],

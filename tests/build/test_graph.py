@@ -36,7 +36,8 @@ def verdict(here, body, signature="(float[n,6,4] x) => (float y)", **options):
         ),
         (
             """{ y = local.Scale(x) }
-            <domain: "local", opset_import: ["": 17]> Scale (a) => (b) { top = ReduceMax(a) b = Div(a, top) }""",
+            <domain: "local", opset_import: ["": 17]>
+            Scale (a) => (b) { top = ReduceMax(a) b = Div(a, top) }""",
             "ReduceMax",
         ),
     ],

@@ -1,4 +1,4 @@
-"""ONNX's reference evaluator computes FP16 in FP16, so it shows the overflows that ONNX Runtime's CPU hides."""
+"""ONNX's reference evaluator computes FP16 in FP16, so it shows overflows that ONNX Runtime hides."""
 
 import numpy as np
 import onnx
@@ -54,16 +54,23 @@ def test_layer_norm_spelt_out_survives_values_near_300(here):
 
 
 FRAGILE = {
-    "rms norm": "<float one = {1}> { s = Mul(x, x) m = ReduceMean<axes = [1]>(s) r = Sqrt(m) i = Div(one, r) y = Mul(x, i) }",
-    "l2 norm of zeros": "<float eps = {1e-12}> { z = Sub(x, x) l = ReduceL2<axes = [1]>(z) c = Max(l, eps) y = Div(z, c) }",
-    "softmax": "<int64[1] a = {1}, float k = {0.0625}> { t = Mul(x, k) e = Exp(t) s = ReduceSum(e, a) y = Div(e, s) }",
+    "rms norm": """<float one = {1}> {
+        s = Mul(x, x) m = ReduceMean<axes = [1]>(s) r = Sqrt(m) i = Div(one, r) y = Mul(x, i) }""",
+    "l2 norm of zeros": """<float eps = {1e-12}> {
+        z = Sub(x, x) l = ReduceL2<axes = [1]>(z) c = Max(l, eps) y = Div(z, c) }""",
+    "softmax": """<int64[1] a = {1}, float k = {0.0625}> {
+        t = Mul(x, k) e = Exp(t) s = ReduceSum(e, a) y = Div(e, s) }""",
     "large constant": "<float big = {100000}> { y = Div(x, big) }",
-    "sizes": """<float half = {0.5}> { s = Shape(x) f = Cast<to = 1>(s) h = Mul(f, half) w = Add(h, h)
-                                       i = Cast<to = 7>(w) r = Reshape(x, i) y = Relu(r) }""",
-    "mask of every position": """<float lowest = {-3.4e38}, float zero = {0}> { hide = Greater(x, zero)
-        bias = Where(hide, lowest, zero) flat = Mul(x, zero) low = Sub(flat, flat) s = Add(low, bias) y = Softmax(s) }""",
-    "branch": """<bool yes = {1}, float two = {2}> { a = Mul(x, two) y = If(yes) <
-        then_branch = t () => (float[n,4099] p) { p = Div(a, two) }, else_branch = e () => (float[n,4099] q) { q = Neg(x) }> }""",
+    "sizes": """<float half = {0.5}> {
+        s = Shape(x) f = Cast<to = 1>(s) h = Mul(f, half) w = Add(h, h)
+        i = Cast<to = 7>(w) r = Reshape(x, i) y = Relu(r) }""",
+    "mask of every position": """<float lowest = {-3.4e38}, float zero = {0}, float low = {-64}> {
+        hide = Greater(x, zero) bias = Where(hide, lowest, zero)
+        scores = Min(x, low) s = Add(scores, bias) y = Softmax(s) }""",
+    "branch": """<bool yes = {1}, float two = {2}> {
+        a = Mul(x, two)
+        y = If(yes) <then_branch = t () => (float[n,4099] p) { p = Div(a, two) },
+                     else_branch = e () => (float[n,4099] q) { q = Neg(x) }> }""",
     "resize": "<float[2] scales = {1, 1}> { r = Relu(x) y = Resize(r, , scales) }",
 }
 
@@ -75,7 +82,7 @@ def test_awkward_graphs_keep_their_answers(here, case):
     assert accuracy.error_of(evaluate(halved(path), x), evaluate(onnx.load(path), x)) < 0.005
 
 
-def test_an_output_that_is_also_used_or_is_an_input(here):
+def test_an_output_that_feeds_another(here):
     text = "(float[n,4] x) => (float[n,4] y, float[n,4] z) { y = Exp(x) z = Relu(y) }"
     x = RNG.random((2, 4), np.float32)
     y, z = ReferenceEvaluator(halved(graphs.write(here / "m.onnx", text))).run(None, {"x": x})

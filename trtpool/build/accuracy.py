@@ -21,12 +21,11 @@ class Accuracy:
 
     def __str__(self) -> str:
         errors = ", ".join(f"{name} {error:.2%}" for name, error in self.errors.items())
-        measured = f"error against FP32 on {self.samples}: {errors or 'not measured'} (tolerance {self.tolerance:.2%})"
+        measured = f"error against FP32 on {self.samples}: {errors} (tolerance {self.tolerance:.2%})"
         if self.engine_ran:
             return f"the engine's {measured}"
-        return (
-            f"the engine was NOT run, as no GPU was used. In ONNX Runtime, the converted graph's {measured}"
-        )
+        instead = f" In ONNX Runtime, the converted graph's {measured}" if errors else ""
+        return f"the engine was NOT run, as no GPU was used.{instead}"
 
 
 def error_of(actual: Array, expected: Array) -> float:

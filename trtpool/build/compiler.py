@@ -7,6 +7,7 @@ from typing import Any
 from trtpool.backends import flavour
 from trtpool.backends.driver import Gpu
 from trtpool.build.cache import Entry, target_of
+from trtpool.build.progress import Progress
 from trtpool.config.build import BuildConfig, ShapeRange
 from trtpool.errors import BuildError, ConfigError
 
@@ -15,17 +16,6 @@ _INT8_HINT = (
     "\nINT8 convolutions need `tensorrt`, or TensorRT-RTX 1.7 or later. "
     "Otherwise use fp16, or leave them out with `keep_fp32: [Conv]` (--keep-fp32 Conv)"
 )
-
-
-class Progress:
-    """Hears how a build is going, and ignores it. The command line overrides this with a progress bar."""
-
-    cancelled = False
-    """Set this to stop the builder at its next step."""
-
-    def stage(self, description: str, steps: int | None = None) -> None: ...
-
-    def completed(self, steps: int) -> None: ...
 
 
 class Network:

@@ -28,10 +28,7 @@ _PYCUDA = (
     "PyCUDA compiles as it installs, and needs the CUDA toolkit's headers and a C++ compiler: "
     "PATH=/usr/local/cuda/bin:$PATH pip install --force-reinstall --no-cache-dir --no-deps pycuda"
 )
-_DRIVER = (
-    "Check that nvidia-smi works. After a driver upgrade, reboot. In Docker, pass --gpus all. "
-    "Check CUDA_VISIBLE_DEVICES."
-)
+_DRIVER = "Check nvidia-smi and CUDA_VISIBLE_DEVICES. Reboot after a driver upgrade. Give Docker --gpus all."
 
 
 @dataclass(frozen=True)
@@ -54,12 +51,8 @@ def examine() -> Iterator[Finding]:
         yield Finding("driver", "failed", str(error), _DRIVER)
         return
     if not gpus or not cuda:
-        yield Finding(
-            "driver",
-            "skipped",
-            "no NVIDIA GPU is visible, so pools run on the CPU",
-            f"If there is one: {_DRIVER}",
-        )
+        detail = "no NVIDIA GPU is visible, so pools run on the CPU"
+        yield Finding("driver", "skipped", detail, f"If you expected one: {_DRIVER}")
         built = _check("TensorRT", lambda: in_new_process(_build_without_gpu), "")
         yield built if built.state == "ok" else Finding("TensorRT", "skipped", built.detail)
         return
@@ -80,31 +73,26 @@ def examine() -> Iterator[Finding]:
 
 def compare_cuda_versions(driver: tuple[int, int], installed: Mapping[str, str]) -> Finding:
     """A library for a newer major version of CUDA than the driver's fails with "error 35"."""
-    supported = f"supports CUDA {driver[0]}.{driver[1]}"
+    supported, have = f"supports CUDA {driver[0]}.{driver[1]}", driver[0]
     for name, version in sorted(installed.items()):
-        plain = name.lower().replace("_", "-")
-        built_for = re.fullmatch(r"tensorrt(?:-rtx)?-cu(\d+)", plain) or (
-            plain == "cuda-bindings" and re.match(r"(\d+)", version)
-        )
-        if built_for and (major := int(built_for[1])) > driver[0]:
-            other = (
-                f"'cuda-bindings=={driver[0]}.*'"
-                if plain == "cuda-bindings"
-                else plain.replace(f"cu{major}", f"cu{driver[0]}")
-            )
-            upgrade = f"Upgrade the driver to {_FIRST_DRIVER_FOR_CUDA.get(major, 'the newest')} or later"
-            fix = (
-                f"{upgrade}, or replace {plain}: pip install {other}"
-                if driver[0] in _FIRST_DRIVER_FOR_CUDA
-                else upgrade
-            )
-            return Finding("driver", "failed", f"{supported}, but {plain} {version} needs CUDA {major}", fix)
+        package = name.lower().replace("_", "-")
+        if package == "cuda-bindings":
+            need, older = int(version.partition(".")[0]), f"'cuda-bindings=={have}.*'"
+        elif match := re.fullmatch(r"(tensorrt(?:-rtx)?)-cu(\d+)", package):
+            need, older = int(match[2]), f"{match[1]}-cu{have}"
+        else:
+            continue
+        if need > have:
+            fix = f"Upgrade the driver to {_FIRST_DRIVER_FOR_CUDA.get(need, 'the newest')} or later"
+            if have in _FIRST_DRIVER_FOR_CUDA:
+                fix += f", or replace {package}: pip install {older}"
+            return Finding("driver", "failed", f"{supported}, but {package} {version} needs CUDA {need}", fix)
     return Finding("driver", "ok", supported)
 
 
 def _check_gpu(gpu: Gpu, usable: bool) -> Finding:
-    name = f"GPU {gpu.number}"
-    about = f"{gpu.name}, compute capability {gpu.capability[0]}.{gpu.capability[1]}, {gpu.memory / 2**30:.0f} GiB"
+    name, (major, minor) = f"GPU {gpu.number}", gpu.capability
+    about = f"{gpu.name}, compute capability {major}.{minor}, {gpu.memory / 2**30:.0f} GiB"
     if not usable:
         return Finding(name, "skipped", f"{about}; not tried until the libraries above load")
     fix = "Unless the message says otherwise, see in nvidia-smi whether the GPU is full or held exclusively."

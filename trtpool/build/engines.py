@@ -62,7 +62,7 @@ def entry_for(config: ModelConfig, gpu: Gpu | None) -> Entry:
 
 
 def _model_digests(path: Path) -> list[str]:
-    """The ONNX file's and its external weights'. Finding those takes a parse, so their names are cached too."""
+    """The ONNX file's and its external weights'. Their names take a parse to find, so are cached too."""
     own = digest(path)
     index = Entry.keyed_on(external_files_of=own)
     if (record := index.read()) is None:

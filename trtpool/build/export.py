@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
@@ -49,15 +50,10 @@ class _ByName(torch.nn.Module):
         self.training = False  # Not eval(), which an exported program refuses.
 
     def named(self, *tensors: torch.Tensor) -> dict[str, torch.Tensor]:
-        result = (
-            self.model(**dict(zip(self.keywords, tensors, strict=True)))
-            if self.keywords
-            else self.model(*tensors)
-        )
-        leaves = [
-            (path, leaf) for path, leaf in pytree.tree_leaves_with_path(result) if torch.is_tensor(leaf)
-        ]
-        outputs = {_output_name(path): leaf for path, leaf in leaves}
+        by_keyword = dict(zip(self.keywords, tensors, strict=False))
+        result = self.model(**by_keyword) if by_keyword else self.model(*tensors)
+        leaves = pytree.tree_leaves_with_path(result)
+        outputs = {_output_name(path): leaf for path, leaf in leaves if torch.is_tensor(leaf)}
         if not outputs or not outputs.keys() >= set(self.wanted):
             raise BuildError(
                 f"the model returns the tensors {list(outputs)}, not {list(self.wanted) or 'any'}"
@@ -95,9 +91,9 @@ def export(
 
 
 def _takes_keywords(model: torch.nn.Module, names: Sequence[str]) -> bool:
-    return not isinstance(model, torch.jit.ScriptModule) and inspect.signature(
-        model.forward
-    ).parameters.keys() >= set(names)
+    if isinstance(model, torch.jit.ScriptModule):
+        return False
+    return inspect.signature(model.forward).parameters.keys() >= set(names)
 
 
 def _examples(inputs: Sequence[Input], grow: int) -> Tensors:
@@ -125,29 +121,15 @@ def _run_torch(flat: _ByName, batch: Tensors) -> Tensors:
 
 
 def _write(flat: _ByName, inputs: Sequence[Input], example: Tensors, outputs: list[str], path: Path) -> None:
-    tensors = tuple(map(torch.tensor, example.values()))
-    options: dict[str, Any]
-    if isinstance(flat.model, torch.jit.ScriptModule):  # Only the older exporter reads TorchScript.
-        options = {"dynamo": False, "dynamic_axes": {spec.name: dict(spec.axes) for spec in inputs}}
-    else:
-        options = {
-            "dynamo": True,
-            "dynamic_shapes": (tuple(dict(spec.axes) for spec in inputs),),
-            "verbose": False,
-            "external_data": False,
-        }
+    tensors, axes = tuple(map(torch.tensor, example.values())), {s.name: dict(s.axes) for s in inputs}
+    write = partial(torch.onnx.export, input_names=list(example), output_names=outputs, opset_version=OPSET)
     try:
         with quietly(), torch.no_grad():
-            source = flat if options["dynamo"] else torch.jit.trace(flat, tensors, check_trace=False)
-            torch.onnx.export(
-                source,
-                tensors,
-                path,
-                input_names=list(example),
-                output_names=outputs,
-                opset_version=OPSET,
-                **options,
-            )
+            if isinstance(flat.model, torch.jit.ScriptModule):  # Only the older exporter reads TorchScript.
+                traced = torch.jit.trace(flat, tensors, check_trace=False)  # type: ignore[no-untyped-call]
+                write(traced, tensors, path, dynamo=False, dynamic_axes=axes)
+            else:
+                write(flat, tensors, path, dynamic_shapes=(tuple(axes.values()),), external_data=False)
     except Exception as error:
         cause = str(error.__cause__ or error).strip()
         raise BuildError(f"PyTorch cannot export the model: {cause[:2000]}\n{_SIZE_HINT}") from None

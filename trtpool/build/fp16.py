@@ -47,13 +47,13 @@ def _check_plugin_types(graph: GraphProto) -> None:
     for node in filter(is_plugin, graph.node):
         if not typed.issuperset(node.output):
             raise BuildError(
-                f"cannot convert to FP16 around the {node.op_type} node {node.name!r}, because the model does "
+                f"cannot convert to FP16 around the {node.op_type} node {node.name!r}, as the model does "
                 "not state the types of its outputs. Add them to the graph's value_info, or drop `precision`"
             )
 
 
 def _unshare_weights(graph: GraphProto, kept: set[str]) -> None:
-    """Give the FP32 nodes their own copy of any weight that an FP16 node reads too, or it would be rounded."""
+    """Give the FP32 nodes their own weights: one that an FP16 node reads too would be rounded."""
     weights = {tensor.name: tensor for tensor in graph.initializer if tensor.data_type == TensorProto.FLOAT}
     copied = set()
     for node in graph.node:

@@ -12,8 +12,9 @@ from trtpool.backends.onnxruntime import OnnxEngine
 from trtpool.backends.tensorrt import TensorRTEngine
 from trtpool.build import accuracy, onnx_file, shapes
 from trtpool.build.accuracy import Accuracy
-from trtpool.build.compiler import Network, Progress
+from trtpool.build.compiler import Network
 from trtpool.build.graph import Graph, describe
+from trtpool.build.progress import Progress
 from trtpool.build.samples import Samples, first_rows
 from trtpool.config.model import ModelConfig
 from trtpool.errors import BuildError, ConfigError, JobError

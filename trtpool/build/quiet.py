@@ -1,4 +1,4 @@
-"""PyTorch's exporter and ONNX Runtime's quantizer print pages of advice. Our own comparison is what decides."""
+"""PyTorch's exporter and ONNX Runtime's quantizer print pages of advice."""
 
 import io
 import logging

@@ -97,7 +97,7 @@ def _spans_by_dimension_name(inputs: Sequence[TensorSpec], given: dict[str, list
             if name and named.setdefault(name, span) != span:
                 raise ConfigError(
                     f"shapes: the dimension {name!r} has (min, opt, max) {tuple(span)} in {spec.name!r} but "
-                    f"{tuple(named[name])} elsewhere. Dimensions of one name are equal, so give them one range"
+                    f"{tuple(named[name])} elsewhere. Dimensions of one name need one range"
                 )
     return named
 
@@ -111,10 +111,11 @@ def _needs_range(spec: TensorSpec, axis: int) -> ConfigError:
         return [fixed if fixed >= 0 else size if i else rows for i, fixed in enumerate(spec.shape)]
 
     name = _dimension_name(spec, axis)
-    flag = "x".join(map(str, example(DEFAULT_MAX_BATCH, 512)))
+    low, best, high = example(1, 32), example(_TUNED_BATCH, 256), example(DEFAULT_MAX_BATCH, 512)
+    smallest, largest = (f"{spec.name}:{'x'.join(map(str, shape))}" for shape in (low, high))
     return ConfigError(
         f"axis {axis}{f' ({name!r})' if name else ''} of input {spec.name!r} {spec.describe_shape()} is "
-        f"dynamic, and TensorRT needs its range. In the config, for example: shapes: {{{spec.name}: "
-        f"{{min: {example(1, 32)}, opt: {example(_TUNED_BATCH, 256)}, max: {example(DEFAULT_MAX_BATCH, 512)}}}}}. "
-        f"For `trtpool build`: --min-shapes, --opt-shapes and --max-shapes {spec.name}:{flag}"
+        "dynamic, and TensorRT needs its range. For example,\n"
+        f"  in a config: shapes: {{{spec.name}: {{min: {low}, opt: {best}, max: {high}}}}}\n"
+        f"  for `trtpool build`: --min-shapes {smallest} --max-shapes {largest}"
     )

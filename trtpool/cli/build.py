@@ -1,7 +1,6 @@
 """`trtpool build`."""
 
 import os
-import signal
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,12 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import click
-import rich.progress
-from rich.console import Console
 
 from trtpool.backends.driver import Gpu, visible_gpus
 from trtpool.build.cache import write_atomically
-from trtpool.build.compiler import Progress
+from trtpool.build.progress import progress_bar
 from trtpool.cli.options import existing_file
 from trtpool.config.load import load_config, parse
 from trtpool.config.model import ModelConfig
@@ -127,16 +124,15 @@ def command(output: Path | None, device: int | None, no_gpu: bool, **options: An
     if not os.access(output.absolute().parent, os.W_OK) or output.resolve() == config.path.resolve():
         raise BuildError(f"cannot write {output}: choose a new file in an existing, writable folder with -o")
     started = time.monotonic()
-    with _gpu(device, no_gpu) as gpu, _progress_bar() as progress:
+    with _gpu(device, no_gpu) as gpu, progress_bar() as progress:
         built = build(config, gpu, progress)
     try:
         write_atomically(output, built.plan)
     except OSError as error:
         raise BuildError(f"cannot write {output}: {error.strerror}") from None
     target = gpu.name if gpu else "any GPU that TensorRT-RTX supports"
-    click.echo(
-        f"Wrote {output} ({len(built.plan) / 2**20:.1f} MiB) for {target} in {time.monotonic() - started:.1f} s"
-    )
+    seconds = time.monotonic() - started
+    click.echo(f"Wrote {output} ({len(built.plan) / 2**20:.1f} MiB) for {target} in {seconds:.1f} s")
     if built.accuracy:
         click.echo(f"Accuracy: {built.accuracy}")
 
@@ -192,41 +188,3 @@ def _gpu(number: int | None, no_gpu: bool) -> Iterator[Gpu | None]:
 
     with CudaDevice(number or 0) as device, device.active():
         yield gpus[number or 0]
-
-
-class _Bar(Progress):
-    def __init__(self, display: rich.progress.Progress) -> None:
-        self._display = display
-        self._task = display.add_task("Starting", total=None)
-
-    def stage(self, description: str, steps: int | None = None) -> None:
-        self._display.remove_task(self._task)
-        self._task = self._display.add_task(description, total=steps)
-
-    def completed(self, steps: int) -> None:
-        self._display.update(self._task, completed=steps)
-
-    def interrupt(self, *signal_and_frame: object) -> None:
-        self.cancelled = True  # TensorRT swallows an exception that is raised inside one of its callbacks.
-        raise KeyboardInterrupt
-
-
-@contextmanager
-def _progress_bar() -> Iterator[Progress]:
-    console = Console(stderr=True)
-    columns = rich.progress.TextColumn("{task.description}", markup=False), rich.progress.BarColumn()
-    with rich.progress.Progress(
-        *columns,
-        rich.progress.TimeElapsedColumn(),
-        console=console,
-        transient=True,
-        disable=not console.is_terminal,
-    ) as display:
-        bar = _Bar(display)
-        previous = signal.signal(signal.SIGINT, bar.interrupt)
-        try:
-            yield bar
-        finally:
-            signal.signal(signal.SIGINT, previous)
-            if bar.cancelled:
-                raise click.Abort

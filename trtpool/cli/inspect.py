@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import click
 from rich.console import Console
@@ -73,10 +73,11 @@ def _plan(config: BuildConfig, number: int) -> _Summary:
 
     with CudaDevice(number) as device, device.active():
         loaded = TensorRTEngine(config.path, plugins=config.plugins)
+        engine: Any = loaded.engine
         facts = {
             "format": f"TensorRT plan, loaded by {loaded.backend} on {device.name}",
             "profiles": str(len(loaded.profiles)),
-            "activations": f"{loaded.engine.device_memory_size_v2 / 2**20:.1f} MiB for each lane",
+            "activations": f"{engine.device_memory_size_v2 / 2**20:.1f} MiB for each lane",
         }
         if loaded.on_host:
             facts["shape tensors"] = ", ".join(sorted(loaded.on_host))

@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import ByteSize, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import ByteSize, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from trtpool.config.base import ExistingPath, Section
 
@@ -27,7 +27,7 @@ class BuildConfig(Section):
     path: ExistingPath
     precision: Literal["fp32", "fp16", "int8"] | None = None
     max_batch: PositiveInt | None = None
-    shapes: dict[str, ShapeRange] = {}
+    shapes: dict[str, ShapeRange] = Field(default_factory=dict)
     workspace: ByteSize | None = None
     plugins: tuple[ExistingPath, ...] = ()
     keep_fp32: tuple[str, ...] = ()
