@@ -1,6 +1,7 @@
 """Find the PyTorch model that `trtpool export` is asked for. Nothing is unpickled without permission."""
 
 import importlib
+import inspect
 import io
 import pickle
 import sys
@@ -71,7 +72,7 @@ def _from_torchvision(name: str, pretrained: bool, state: Mapping[str, torch.Ten
     recipe = default.transforms()
     classifies = hasattr(recipe, "crop_size") and len(recipe.crop_size) == 1
     options = _classes(state) if classifies else {}
-    if not pretrained and not classifies and "backbone" in str(models.get_model_builder(name).__kwdefaults__):
+    if not pretrained and "weights_backbone" in inspect.signature(models.get_model_builder(name)).parameters:
         options["weights_backbone"] = None  # Or it downloads the backbone's weights all the same.
     model = models.get_model(name, weights=default if pretrained else None, **options).eval()
     if not classifies:
