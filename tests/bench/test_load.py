@@ -27,9 +27,9 @@ def test_only_good_jobs_that_end_in_the_window_count():
 
 
 def test_endless_kinds_of_failure_take_bounded_room():
-    with Load([partial(scripted, [(0.0, 1, f"reason {n}") for n in range(500)])]) as load:
+    with Load([partial(scripted, [(0.0, 1, f"JobError: {n}") for n in range(500)])]) as load:
         result = load.finish(0, 1)
-    assert (len(result.failures), sum(result.failures.values())) == (MAX_REASONS + 1, 500)
+    assert (len(result.failures), result.failures["JobError"]) == (MAX_REASONS + 1, 500 - MAX_REASONS)
     assert (result.jobs, result.p50_ms) == (0, None)
 
 

@@ -22,6 +22,7 @@ processes = multiprocessing.get_context("forkserver")
 
 WARM_JOBS = 3
 MAX_REASONS = 20
+"""Messages often hold numbers. Past this many different ones, only the error's class is counted."""
 
 
 class Meter:
@@ -49,7 +50,7 @@ class Meter:
                 self.jobs.extend((started, ended, rows))
             else:
                 known = failure in self.failures or len(self.failures) < MAX_REASONS
-                self.failures[failure if known else "other failures"] += 1
+                self.failures[failure if known else failure.partition(":")[0]] += 1
             self._ended += 1
             if self._ended == WARM_JOBS:
                 self._pipe.send(None)
