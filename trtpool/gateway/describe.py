@@ -60,7 +60,7 @@ def config(model: ModelSpec) -> Json:
     return {
         "name": model.name,
         "platform": _platform(model),
-        "backend": model.backend,
+        "backend": _platform(model).partition("_")[0],
         "max_batch_size": max_batch,
         "input": list(map(tensor, model.inputs)),
         "output": list(map(tensor, model.outputs)),

@@ -3,31 +3,35 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn, TypeAlias
 
 import grpc
 from google.protobuf.json_format import ParseDict
 
+from trtpool.errors import UnavailableError
 from trtpool.gateway import describe, refusals, rpc_infer
 from trtpool.gateway.messages import CLASSES
 from trtpool.gateway.refusals import UnauthorizedError, UnsupportedError
 from trtpool.gateway.rpc_infer import parse
 from trtpool.gateway.service import Service
 
-Context = Any  # grpc.aio.ServicerContext
+Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
+Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
 Method = Callable[[bytes], Awaitable[bytes]]
+
+_PREFIX = "/inference.GRPCInferenceService/"
+_PROBES = (_PREFIX + "ServerLive", _PREFIX + "ServerReady")
 
 STREAM_WINDOW = 64
 """How many requests of one stream run at once. Past that, HTTP/2's flow control holds the sender."""
 
 
-class Methods:
+class Methods(grpc.GenericRpcHandler):
     def __init__(self, service: Service) -> None:
         self._service = service
-
-    def handler(self) -> grpc.GenericRpcHandler:
-        probes: dict[str, Method] = {"ServerLive": self._live, "ServerReady": self._ready}
         methods: dict[str, Method] = {
+            "ServerLive": self._live,
+            "ServerReady": self._ready,
             "ServerMetadata": self._server_metadata,
             "ModelReady": self._model_ready,
             "ModelMetadata": self._model_metadata,
@@ -41,25 +45,16 @@ class Methods:
         for memory in ("System", "Cuda"):
             for action in ("Status", "Register", "Unregister"):
                 methods[f"{memory}SharedMemory{action}"] = partial(_unsupported, refusals.NO_SHARED_MEMORY)
-        handlers: dict[str, Any] = {
-            name: grpc.unary_unary_rpc_method_handler(partial(self._call, method, name in probes))
-            for name, method in (probes | methods).items()
-        }
-        handlers["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(self._stream)
-        return grpc.method_handlers_generic_handler("inference.GRPCInferenceService", handlers)
+        self._handlers = {_PREFIX + name: _unary(method) for name, method in methods.items()}
+        self._handlers[_PREFIX + "ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(self._stream)
 
-    async def _call(self, method: Method, is_probe: bool, data: bytes, context: Context) -> bytes:
-        if self._service.token and not is_probe:
-            await self._authorize(context)
-        try:
-            return await method(data)
-        except Exception as error:
-            await _abort(context, error)
-            raise
-
-    async def _authorize(self, context: Context) -> None:
-        if not self._service.token.admits(dict(context.invocation_metadata()).get("authorization", "")):
-            await _abort(context, UnauthorizedError())
+    def service(self, call: grpc.HandlerCallDetails) -> "Handler | None":
+        """gRPC asks this before it reads the request, so a stranger's message is never taken in."""
+        if (token := self._service.token) and call.method not in _PROBES:
+            offered = next((value for key, value in call.invocation_metadata if key == "authorization"), "")
+            if not token.admits(str(offered)):
+                return grpc.stream_stream_rpc_method_handler(_turn_away)
+        return self._handlers.get(call.method)
 
     async def _live(self, _: bytes) -> bytes:
         return _pack("Live", live=True)
@@ -90,18 +85,26 @@ class Methods:
 
     async def _stream(self, requests: AsyncIterator[bytes], context: Context) -> None:
         """Requests run side by side, so that they can share batches, and are answered in order."""
-        await self._authorize(context)
-        running: asyncio.Queue[asyncio.Task[bytes] | None] = asyncio.Queue(STREAM_WINDOW)
+        running: asyncio.Queue[asyncio.Task[bytes] | None] = asyncio.Queue()
+        room = asyncio.Semaphore(STREAM_WINDOW - 1)
 
-        async def write_answers() -> None:
-            while task := await running.get():
-                await context.write(await task)
+        async def read_requests() -> None:
+            async for data in requests:
+                running.put_nowait(tasks.create_task(self._stream_answer(data)))
+                await room.acquire()
 
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(write_answers())
-            async for data in requests:
-                await running.put(tasks.create_task(self._stream_answer(data)))
-            await running.put(None)
+            reading = tasks.create_task(read_requests())
+            reading.add_done_callback(lambda _: running.put_nowait(None))
+            # Callers keep streams open for hours, and an idle one must not hold up a shutdown.
+            stopping = tasks.create_task(self._service.stopping.wait())
+            stopping.add_done_callback(lambda _: reading.cancel())
+            while answer := await running.get():
+                await context.write(await answer)
+                room.release()
+            stopping.cancel()
+        if reading.cancelled():
+            await _abort(context, UnavailableError("the pool is shutting down"))
 
     async def _stream_answer(self, data: bytes) -> bytes:
         """A failure is an answer too, and the stream goes on."""
@@ -116,11 +119,25 @@ class Methods:
         return bytes(answer.SerializeToString())
 
 
+def _unary(method: Method) -> Handler:
+    async def call(data: bytes, context: Context) -> bytes:
+        try:
+            return await method(data)
+        except Exception as error:
+            await _abort(context, error)
+
+    return grpc.unary_unary_rpc_method_handler(call)
+
+
+async def _turn_away(_: AsyncIterator[bytes], context: Context) -> None:
+    await _abort(context, UnauthorizedError())
+
+
 async def _unsupported(reason: str, _: bytes) -> bytes:
     raise UnsupportedError(reason)
 
 
-async def _abort(context: Context, error: Exception) -> None:
+async def _abort(context: Context, error: Exception) -> NoReturn:
     _, code, message = refusals.refusal(error)
     await context.abort(grpc.StatusCode[code], message)
 

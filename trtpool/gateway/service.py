@@ -1,5 +1,6 @@
 """The protocol's operations on a pool, with no wire format in sight."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 
 import numpy as np
@@ -25,6 +26,7 @@ class Service:
         self.client = client
         self.config = config
         self.token = Token(config)
+        self.stopping = asyncio.Event()
         self._pending = self._arriving = 0
 
     async def model(self, name: str, version: str = "") -> ModelSpec:
