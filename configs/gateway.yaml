@@ -1,6 +1,6 @@
 # A pool that Triton's clients, curl and Prometheus can reach. Needs: pip install 'trtpool[gateway]'
 #
-#   trtpool export resnet18.a1_in1k -o configs/resnet18.onnx
+#   trtpool export timm:resnet18.a1_in1k -o configs/resnet18.onnx
 #   trtpool serve --config configs/gateway.yaml
 #   curl --data-binary @photo.jpg 127.0.0.1:8000/v2/models/photos/infer
 http: 127.0.0.1:8000

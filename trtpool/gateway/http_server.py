@@ -34,7 +34,7 @@ class HttpServer:
 
     async def start(self) -> None:
         await self._runner.setup()
-        tls = self._service.config.tls and tls_context(self._service.config.tls)
+        tls = tls_context(self._service.config.tls) if self._service.config.tls else None
         host, port = split_endpoint(self._endpoint)
         await web.TCPSite(self._runner, host, port, ssl_context=tls, reuse_port=True, backlog=4096).start()
 

@@ -49,6 +49,7 @@ def app(args: dict[str, Any]) -> serve.Application:
         ray_actor_options={"num_cpus": arguments.cpus, "num_gpus": arguments.gpus or _gpus(config)},
         max_ongoing_requests=4 * full_batches,  # Ray's default, 5, would never fill a batch
         request_router_config=RequestRouterConfig(request_router_class=AnyNodeRouter),  # type: ignore[arg-type]
+        health_check_period_s=3,  # three failures in a row replace the replica
         graceful_shutdown_timeout_s=config.timeouts.drain,
         logging_config={"enable_access_log": False},
         **scale,
