@@ -69,8 +69,6 @@ def _triton_config(setting: Setting, workload: Workload, runner: str) -> str:
 
 
 class Mosec(Server):
-    grace = 0.0
-
     def __init__(self, folder: Path, settings: Iterable[Setting], runner: str) -> None:
         routes = [(s.model, s.instances, BATCH_SIZES[-1] // 2 if s.waits else 1, runner) for s in settings]
         self._workers = sum(route[1] for route in routes)
