@@ -50,6 +50,8 @@ class Runner:
 
         for shape in self._shapes():
             run(self._lane, {spec.name: np.ones(shape, spec.dtype) for spec in engine.inputs}, keep=True)
+        for spec in engine.inputs:
+            self._staging(spec.name, self._shapes()[0], spec.dtype)
         engine.save_kernels()
         self._stages = None
         if config.image:

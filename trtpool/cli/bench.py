@@ -30,9 +30,9 @@ class _Span(click.FloatRange):
         return self.fail(f"{value} is not a number", param, ctx) if math.isnan(number) else number
 
 
-def _several(kind: click.IntRange | click.FloatRange) -> Callable[..., list[Any]]:
+def _several(kind: Callable[..., Any]) -> Callable[..., list[Any]]:
     def parse(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> list[Any]:
-        return [kind.convert(word.strip(), option, context) for text in texts for word in text.split(",")]
+        return [kind(word.strip(), option, context) for text in texts for word in text.split(",")]
 
     return parse
 
