@@ -1,6 +1,7 @@
 """Every kind of engine, served by a real pool. One pool serves them all, to keep the GPU tests short."""
 
 import json
+import re
 import subprocess
 from pathlib import Path
 
@@ -104,16 +105,15 @@ def test_layer_norm_near_300_gives_no_nan_in_fp16(client):
 
 
 def test_a_shape_tensor_input(client):
+    def fill(size):
+        return client.infer({"x": np.float32([7]), "size": np.array(size)}, model="fill")["y"]
+
     for size in [(2, 3), (8, 1), (2, 3)]:
-        y = client.infer({"x": np.float32([7]), "size": np.array(size)}, model="fill")["y"]
-        np.testing.assert_array_equal(y, np.full(size, 7, np.float32), strict=True)
+        np.testing.assert_array_equal(fill(size), np.full(size, 7, np.float32), strict=True)
     if client.on_gpu:
         with pytest.raises(PoolError):
-            client.infer({"x": np.float32([7]), "size": np.array([9, 9])}, model="fill")
-        assert client.infer({"x": np.float32([7]), "size": np.array([1, 2])}, model="fill")["y"].shape == (
-            1,
-            2,
-        )
+            fill((9, 9))
+        assert fill((1, 2)).shape == (1, 2)
 
 
 def test_nonzero_has_its_real_shape_and_is_never_merged(tmp_path):
@@ -156,29 +156,44 @@ def test_ready_plans_and_unusual_types(plans):
         np.testing.assert_array_equal(got["twice"], 2 * x.astype(np.float16), strict=True)
 
 
+REMEDY = r"(?s)bad\.plan.*trtpool build"
+
+
+def bumped(plan, offset):
+    return plan[:offset] + bytes([plan[offset] + 1]) + plan[offset + 1 :]
+
+
 @gpu
-@pytest.mark.parametrize("kind", ["empty", "truncated", "onnx", "other version", "other GPU"])
+@pytest.mark.parametrize("kind", ["empty", "truncated", "onnx", "other library", "other format", "newer"])
 def test_a_plan_that_cannot_load_gives_one_error_with_the_remedy(plans, tmp_path, kind):
     plain, bad = (plans / "plain.plan").read_bytes(), tmp_path / "bad.plan"
-    if kind != "other GPU":
-        contents = {
-            "empty": b"",
-            "truncated": plain[: len(plain) // 2],
-            "onnx": (plans / "double.onnx").read_bytes(),
-        }
-        bad.write_bytes(contents.get(kind, plain[:8] + bytes([plain[8] ^ 1]) + plain[9:]))
-    elif flavour.is_rtx():
-        build_by_hand(
-            plans / "double.onnx", bad, [((1, 4), (4, 4))], flavour.library().ComputeCapability.SM120
-        )
-    else:
-        pytest.skip("only TensorRT-RTX builds for a GPU that is not there")
-    with (
-        pytest.raises(PoolError, match=r"(?s)bad\.plan.*trtpool build") as caught,
-        Pool(settings(tmp_path, [0], m={"path": bad})),
-    ):
+    contents = {
+        "empty": b"",
+        "truncated": plain[: len(plain) // 2],
+        "onnx": (plans / "double.onnx").read_bytes(),
+        # A plan starts with its library's tag, has its format's number at 8, and its release at 24.
+        "other library": (b"ftrt" if flavour.is_rtx() else b"vtrt") + plain[4:],
+        "other format": bumped(plain, 8),
+        "newer": bumped(plain, 25),
+    }
+    bad.write_bytes(contents[kind])
+    with pytest.raises(PoolError, match=REMEDY) as caught, Pool(settings(tmp_path, [0], m={"path": bad})):
         pass
     assert "gave no reason" not in str(caught.value)
+
+
+@gpu
+def test_a_plan_for_another_gpu_is_refused_or_right(plans, tmp_path):
+    """RTX compiles its kernels as it loads, and 1.6.1 on an H200 does take a plan built for SM120."""
+    if not flavour.is_rtx():
+        pytest.skip("only TensorRT-RTX builds for a GPU that is not there")
+    blackwell = flavour.library().ComputeCapability.SM120
+    plan = build_by_hand(plans / "double.onnx", tmp_path / "bad.plan", [((1, 4), (4, 4))], blackwell)
+    try:
+        with Pool(settings(tmp_path, [0], m={"path": plan})) as pool, pool.client() as client:
+            assert client.infer(np.float32([[1, 2, 3, 4]]))["y"].tolist() == [[2, 4, 6, 8]]
+    except PoolError as error:
+        assert re.search(REMEDY, str(error))
 
 
 @gpu

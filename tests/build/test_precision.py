@@ -71,6 +71,7 @@ FRAGILE = {
         a = Mul(x, two)
         y = If(yes) <then_branch = t () => (float[n,4099] p) { p = Div(a, two) },
                      else_branch = e () => (float[n,4099] q) { q = Neg(x) }> }""",
+    "default zeros": "{ s = Shape(x) z = ConstantOfShape(s) y = Add(x, z) }",
     "resize": "<float[2] scales = {1, 1}> { r = Relu(x) y = Resize(r, , scales) }",
 }
 

@@ -8,7 +8,7 @@ from onnx import GraphProto, ModelProto, TensorProto
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from trtpool.build import overflow
-from trtpool.build.onnx_file import is_plugin, reads_of
+from trtpool.build.onnx_file import graphs_in, is_plugin, reads_of
 from trtpool.errors import BuildError
 
 
@@ -28,6 +28,7 @@ def to_fp16(model: ModelProto, keep_fp32: Sequence[str] = ()) -> ModelProto:
     overflow.soften_masks(graph)
     kept = overflow.fragile_nodes(graph) | overflow.named_by(keep_fp32, graph.node)
     _unshare_weights(graph, kept)
+    _spell_out_zeros(graph)
     interface = {value.name for value in (*graph.input, *graph.output)}
     inner = [value for value in graph.value_info if value.name not in interface]
     graph.ClearField("value_info")
@@ -66,6 +67,14 @@ def _unshare_weights(graph: GraphProto, kept: set[str]) -> None:
         graph.initializer[-1].name = f"{name}_fp32"
 
 
+def _spell_out_zeros(graph: GraphProto) -> None:
+    """ConstantOfShape gives FP32 zeros by default, which ONNX Runtime 1.30 and older forget to convert."""
+    zero = onnx.helper.make_tensor("value", TensorProto.FLOAT, [1], [0])
+    for node in (node for body in graphs_in(graph) for node in body.node):
+        if node.op_type == "ConstantOfShape" and not node.attribute:
+            node.attribute.append(onnx.helper.make_attribute("value", zero))
+
+
 def _skip_round_trips(graph: GraphProto) -> None:
     """The converter casts to FP16 and back between any two FP32 nodes, which overflows just the same."""
     casts = {node.output[0]: node for node in graph.node if node.op_type == "Cast"}
@@ -88,7 +97,8 @@ def _sort_and_prune(graph: GraphProto) -> None:
     }
     needed, live = {value.name for value in graph.output}, []
     for index in reversed(list(TopologicalSorter(needs).static_order())):
-        if not needed.isdisjoint(nodes[index].output):
+        # ONNX Runtime 1.30 and older repeat a Cast, name and all, for each of its readers. Keep one.
+        if any(name in needed and makers[name] == index for name in nodes[index].output):
             needed.update(reads_of(nodes[index]))
             live.append(nodes[index])
     graph.ClearField("node")
