@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# Installs trtpool into .venv and runs quickstart.py. An argument is the question to ask.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+[ -x .venv/bin/pip ] || "${PYTHON:-python3}" -m venv .venv
+echo "Installing into .venv"
+.venv/bin/pip install --quiet --editable '.[quickstart]'
+exec .venv/bin/python scripts/quickstart.py "$@"
