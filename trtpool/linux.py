@@ -1,5 +1,6 @@
 """Every call that only Linux has."""
 
+import contextlib
 import ctypes
 import fcntl
 import io
@@ -7,14 +8,14 @@ import os
 import resource
 import select
 import signal
-import socket
-import struct
+from pathlib import Path
 
 from trtpool.errors import ProtocolError
 
 Poller = select.epoll
 READABLE, WRITABLE = select.EPOLLIN, select.EPOLLOUT
 
+_libc = ctypes.PyDLL(None)
 _PR_SET_PDEATHSIG = 1
 _SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
 
@@ -44,7 +45,7 @@ def sealed_size(file: io.FileIO) -> int:
 
 def die_with_parent(parent: int) -> None:
     """Have the kernel kill this process, even inside a stuck native call, when its parent is gone."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
 
@@ -56,13 +57,25 @@ def is_stopped(child: int) -> bool:
         return False
 
 
-def peer_pid(connection: socket.socket) -> int:
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("3i"))
-    return int(struct.unpack("3i", credentials)[0])
-
-
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0))
+
+
+def has_cores_to_spare() -> bool:
+    return usable_cores() >= 8
+
+
+def current_core() -> int:
+    return int(_libc.sched_getcpu())
+
+
+def threads_named(name: str) -> list[int]:
+    """This process's, oldest first."""
+    found = []
+    for thread in Path("/proc/self/task").iterdir():
+        with contextlib.suppress(OSError):  # It has just ended.
+            found += [int(thread.name)] if (thread / "comm").read_text().strip() == name else []
+    return sorted(found)
 
 
 def allow_many_files() -> None:

@@ -1,14 +1,16 @@
 """What a model takes and gives, and the check that a job fits it."""
 
 import bisect
-import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, Self
 
 from trtpool.errors import InputError, UnknownModelError
 
 Shape = tuple[int, ...]
+
+BatchKey = tuple[str, int]
+"""Jobs can share a batch if the first items are equal. The second is the length that `pad:` gives them."""
 
 PICTURES = "pictures"
 """The dtype of an `image:` model's only input: a list of encoded or decoded pictures."""
@@ -86,14 +88,12 @@ class ModelSpec:
         lengths = self.pad_lengths
         return lengths[bisect.bisect_left(lengths, length)] if length <= lengths[-1] else length
 
-    def batch_key(self, shapes: Mapping[str, Shape]) -> Hashable:
-        """Jobs with equal keys can share a batch."""
-        key = {name: shape[1:] for name, shape in shapes.items()}
+    def batch_key(self, shapes: Mapping[str, Shape]) -> BatchKey:
+        tails, length = {name: shape[1:] for name, shape in shapes.items()}, 0
         for spec in self.inputs if self.pad_lengths else ():
             if spec.is_paddable:
-                length, *rest = key[spec.name]
-                key[spec.name] = (max(int(os.environ.get("X_KEY", 0)), self.padded_length(length)), *rest)
-        return tuple(sorted(key.items()))
+                length, tails[spec.name] = self.padded_length(tails[spec.name][0]), tails[spec.name][1:]
+        return repr(sorted(tails.items())), length
 
     def check_names(self, names: Mapping[str, object]) -> None:
         expected = [spec.name for spec in self.inputs]

@@ -1,6 +1,7 @@
 """Hooks that turn CPU workers into simulated GPUs with a fixed service time."""
 
 import os
+import threading
 import time
 from functools import cache
 from pathlib import Path
@@ -16,13 +17,31 @@ SUMMED_RATES = {
 }
 
 
+
+class _Device:
+    """Like a GPU, it runs what its lanes have queued back to back."""
+
+    def __init__(self) -> None:
+        self._lock, self._free_at = threading.Lock(), 0.0
+
+    def run(self, seconds: float) -> None:
+        with self._lock:
+            self._free_at = done_at = max(self._free_at, time.monotonic()) + seconds
+        time.sleep(max(0, done_at - time.monotonic()))
+
+
+_device, _choosing = _Device(), threading.Lock()
+
+
 def equal(inputs: Any) -> Any:
-    time.sleep(SERVICE_SECONDS)
+    _device.run(SERVICE_SECONDS)
     return inputs
 
 
 def unequal(inputs: Any) -> Any:
-    time.sleep(SERVICE_SECONDS * (SLOWER if _is_first_worker() else 1))
+    with _choosing:
+        is_slow = _is_first_worker()
+    _device.run(SERVICE_SECONDS * (SLOWER if is_slow else 1))
     return inputs
 
 

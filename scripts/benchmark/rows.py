@@ -29,7 +29,7 @@ _LABELS = _FP16 | {
     "image": {"mean": [*samples.MEAN], "std": [*samples.STD]},
     "postprocess": {"task": "classify"},
 }
-_GPUS = {"devices": "cpu", "workers_per_device": hooks.SIMULATED_GPUS, "lanes": 1}
+_GPUS = {"devices": "cpu", "workers_per_device": hooks.SIMULATED_GPUS}
 
 RESNET = Site("resnet", {"resnet": _FP16})
 VIT = Site("vit", {"vit": _FP16})

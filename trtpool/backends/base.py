@@ -101,7 +101,11 @@ def scatter(outputs: Tensors, targets: Targets) -> None:
     for name, pieces in targets.items():
         source = outputs[name]
         for row, piece in pieces:
-            if source.ndim > 1:
-                piece[...] = source[row : row + len(piece), : piece.shape[1]]
+            rows = source[row : row + len(piece)] if source.ndim else source
+            if piece.shape != rows.shape:
+                piece[...] = rows[:, : piece.shape[1]]
+            elif piece.size > 500 and piece.nbytes < 64 << 10 and piece.dtype.isbuiltin == 1:
+                # NumPy would release the GIL from this size on, which costs more than a small copy.
+                piece.data.cast("B")[:] = rows.tobytes()
             else:
-                piece[...] = source[row : row + len(piece)] if source.ndim else source
+                piece[...] = rows

@@ -2,7 +2,7 @@
 
 import contextlib
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -29,17 +29,29 @@ def address_of(array: Array) -> int:
     return array.ctypes.data
 
 
+class _Pushed:
+    def __init__(self, context: Any) -> None:
+        self._context = context
+
+    def __enter__(self) -> None:
+        self._context.push()
+
+    def __exit__(self, *exception: object) -> None:
+        self._context.pop()
+
+
 class CudaDevice:
     """One GPU with a context of its own, which is detached on every way out of the `with` block."""
 
     current: ClassVar["CudaDevice"]
     """The one this process has open."""
 
-    def __init__(self, number: int) -> None:
-        self._number = number
+    def __init__(self, number: int, spins: bool = True) -> None:
+        """With `spins`, every thread that waits for the GPU takes a core to do so."""
+        self._number, self.spins = number, spins
         self._cleanup = contextlib.ExitStack()
-        self.running: set[object] = set()
-        """The lanes that have a batch on the GPU."""
+        self.waiting: set[object] = set()
+        """The streams that some thread is waiting for."""
 
     def __enter__(self) -> Self:
         try:
@@ -49,7 +61,7 @@ class CudaDevice:
         try:
             cuda.init()
             device = cuda.Device(self._number)
-            self._context = device.make_context()
+            self._context = device.make_context(getattr(cuda.ctx_flags, __import__("os").environ.get("X_SCHED", "SCHED_YIELD")))
         except cuda.Error as error:
             raise DeviceError(f"cannot open GPU {self._number}: {error}; run `trtpool doctor`") from None
         self._context.pop()  # make_context pushed it, and PyCUDA aborts at exit over a pushed context.
@@ -64,13 +76,8 @@ class CudaDevice:
         finally:
             self._context.detach()
 
-    @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
-        self._context.push()
-        try:
-            yield
-        finally:
-            self._context.pop()
+    def active(self) -> "_Pushed":
+        return _Pushed(self._context)
 
     def before_detach(self, release: Callable[[], None]) -> None:
         """TensorRT's objects crash if they are destroyed after their context."""

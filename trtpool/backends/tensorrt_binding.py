@@ -1,13 +1,13 @@
 """Tie execution contexts to one lane's buffers, for given input shapes."""
 
 import math
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from trtpool.backends import flavour
 from trtpool.backends.cuda import DeviceBuffer, PinnedBuffer, check, cu
+from trtpool.backends.stream import Stream
 from trtpool.errors import DeviceError, InputError, JobError
 from trtpool.spec import Shape
 from trtpool.tensors import dtype_of
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Graph:
     """A captured run. It replays fixed shapes at fixed addresses, in the state of its context."""
 
-    executable: Any
+    executable: int
     context: Any
     outputs: dict[str, Shape]
 
@@ -28,14 +28,14 @@ class Graph:
 class Bindings:
     """A lane's buffers, and the contexts and CUDA graphs that point into them."""
 
-    def __init__(self, engine: "TensorRTEngine", stream: int) -> None:
-        self._engine, self._stream = engine, stream
+    def __init__(self, engine: "TensorRTEngine", stream: Stream) -> None:
+        self._engine, self._stream, self._replay = engine, stream.handle, stream.launch
         specs = engine.inputs + engine.outputs
         self.itemsize = {spec.name: dtype_of(spec.dtype).itemsize for spec in specs}
         self.buffers = {s.name: PinnedBuffer() if s.name in engine.on_host else DeviceBuffer() for s in specs}
         self._activations = DeviceBuffer()
         self._activations.reserve(engine.engine.device_memory_size_v2)
-        self._contexts: dict[tuple[int, bool], Any] = {}
+        self._contexts: dict[int, Any] = {}
         self._graphs: dict[tuple[Shape, ...], Graph] = {}
         self._allocator = _output_allocator(self.buffers)
 
@@ -51,7 +51,7 @@ class Bindings:
         """Queue one run, and return the outputs' shapes. With `capture`, keep a graph of it if possible."""
         key = tuple([shapes[spec.name] for spec in self._engine.inputs])
         if graph := self._graphs.get(key):
-            check(cu.cuGraphLaunch(graph.executable, self._stream))
+            self._replay(graph.executable)
             return graph.outputs
         context, outputs = self._bind(shapes, capture)
         self._enqueue(context)
@@ -59,7 +59,7 @@ class Bindings:
             check(cu.cuStreamSynchronize(self._stream))
             return outputs | {name: self._allocator.shapes[name] for name in sized_by_data}
         if capture and not self._engine.on_host and (executable := self._capture(context)):
-            self._graphs[key] = Graph(executable, context, outputs)
+            self._graphs[key] = Graph(int(executable), context, outputs)
         return outputs
 
     def _bind(self, shapes: Mapping[str, Shape], for_graph: bool) -> tuple[Any, dict[str, Shape]]:
@@ -74,15 +74,15 @@ class Bindings:
         raise InputError(f"the engine refuses inputs of shapes {dict(shapes)}: {log.reason()}")
 
     def _context(self, profile: int, for_graph: bool) -> Any:
-        if context := self._contexts.get((profile, for_graph)):
-            return context
+        if not for_graph and profile in self._contexts:
+            return self._contexts[profile]
         log = flavour.Log()
         context = self._engine.contexts.create(for_graph)
         if context is None or (profile and not context.set_optimization_profile_async(profile, self._stream)):
             raise DeviceError(f"cannot create an execution context: {log.reason()}")
         context.set_device_memory(self._activations.address, self._activations.capacity)
-        if not for_graph or os.environ.get("X_SHARE"):  # Changing a context's shapes would spoil its graph.
-            self._contexts[profile, for_graph] = context
+        if not for_graph:  # Changing a context's shapes would spoil its graph.
+            self._contexts[profile] = context
         return context
 
     def _set_inputs(self, context: Any, shapes: Mapping[str, Shape]) -> bool:

@@ -8,9 +8,7 @@ from collections.abc import Callable
 from trtpool import linux
 
 TICK_SECONDS = 1.0
-import os
-
-SPIN_SECONDS = float(os.environ.get("X_CLISPIN", 0.0015 if linux.usable_cores() >= 8 else 0.0))
+SPIN_SECONDS = 0.0025 if linux.has_cores_to_spare() else 0.0
 """A caller whose last answer came this fast polls for the next, rather than pay for sleeping and waking."""
 
 
@@ -63,7 +61,7 @@ class Reader:
                 self._turn.release()
         return True
 
-    def lead(self, is_done: Callable[[], bool], deadline: float) -> bool:
+    def lead(self, is_done: Callable[[], bool], deadline: float, may_spin: bool = False) -> bool:
         """Read until `is_done`, the deadline or the end. False, at once, if another thread is reading."""
         if not self._turn.acquire(blocking=False):
             return False
@@ -72,7 +70,7 @@ class Reader:
             if self._is_armed:
                 self.need(0)
             now = began = time.monotonic()
-            spin_until = now + SPIN_SECONDS if self._last_wait < SPIN_SECONDS else 0
+            spin_until = now + SPIN_SECONDS if may_spin and self._last_wait < SPIN_SECONDS else 0
             while not (is_done() or self._is_over or now >= deadline):
                 # Another thread may end the wait, by cancelling or a time-out; the pool then answers too.
                 wait = 0 if now < spin_until else min(deadline - now, TICK_SECONDS)

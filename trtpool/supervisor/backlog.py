@@ -1,9 +1,10 @@
 """The parts that wait for one model: by priority, then by client in turn, then by shape."""
 
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from trtpool.spec import BatchKey
 from trtpool.supervisor.jobs import Job, Part
 
 K = TypeVar("K")
@@ -22,16 +23,21 @@ class _Level:
     """One priority. Each line of parts is found both ways; a dict's order is whose turn it is."""
 
     def __init__(self) -> None:
-        self.by_client: dict[Any, dict[Hashable, deque[Part]]] = {}
-        self.by_key: dict[Hashable, dict[Any, deque[Part]]] = {}
+        self.by_client: dict[Any, dict[BatchKey, deque[Part]]] = {}
+        self.by_key: dict[BatchKey, dict[Any, deque[Part]]] = {}
 
-    def line(self, client: Any, key: Hashable) -> deque[Part]:
+    def line(self, client: Any, key: BatchKey) -> deque[Part]:
         lines = self.by_key.setdefault(key, {})
         if client not in lines:
             lines[client] = self.by_client.setdefault(client, {})[key] = deque()
         return lines[client]
 
-    def forget(self, client: Any, key: Hashable) -> None:
+    def shorter(self, key: BatchKey) -> BatchKey | None:
+        """The longest of the waiting shapes that could be padded to this one."""
+        others = self.by_key if key[1] else ()
+        return max((other for other in others if other[0] == key[0] and other < key), default=None)
+
+    def forget(self, client: Any, key: BatchKey) -> None:
         del self.by_key[key][client], self.by_client[client][key]
         if not self.by_key[key]:
             del self.by_key[key]
@@ -103,8 +109,12 @@ class Backlog:
                 lines[client] = lines.pop(client)
             else:
                 level.forget(client, key)
-            if not lines or (parts and room <= 0):
+            if parts and room <= 0:
                 break
+            if not lines:
+                if not (shorter := level.shorter(key)):
+                    break
+                key, lines = shorter, level.by_key[shorter]
             client = next(iter(lines))
 
         if level.by_key:

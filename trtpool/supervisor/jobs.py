@@ -1,10 +1,10 @@
 """The scheduler's vocabulary: jobs, their parts, and batches."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 from trtpool.errors import PoolError
+from trtpool.spec import BatchKey
 
 
 @dataclass(slots=True, frozen=True)
@@ -12,8 +12,7 @@ class Form:
     """What the scheduler needs to know about jobs of one model and shape."""
 
     model: str
-    key: Hashable
-    """Jobs with equal keys can share a batch."""
+    key: BatchKey
     rows: int
     limit: int
     """The most rows in one batch; 0 if such jobs run alone."""

@@ -4,9 +4,6 @@ import contextlib
 import signal
 import socket
 from collections.abc import Callable, Iterable
-from typing import Any
-
-import zmq
 
 from trtpool import linux
 
@@ -50,11 +47,3 @@ class Loop:
         signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
         for number in numbers:
             signal.signal(number, lambda number, _: self.signals.append(number))
-
-
-_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
-
-
-def has_message(zmq_socket: Any) -> bool:
-    """A ZeroMQ descriptor signals only a change, so its handler must read until this is False."""
-    return bool(zmq_socket.get(_EVENTS) & _POLLIN)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
-from trtpool import __version__, address, linux, logs, protocol
+from trtpool import __version__, address, linux, logs, protocol, spin
 from trtpool.config import load_config
 from trtpool.errors import ConfigError, UnavailableError
 from trtpool.gateway import launch
@@ -27,8 +27,6 @@ from trtpool.supervisor.stats import BUCKET_BOUNDS
 
 TEND_SECONDS = 0.25
 HURRIED_TEND_SECONDS = 0.01
-SPIN_SECONDS = float(os.environ.get("X_SUPSPIN", 0.001 if linux.usable_cores() >= 8 else 0.0))
-"""Where there are cores to spare, the loop stays awake this long after each event, to skip waking up."""
 
 
 class Supervisor:
@@ -37,6 +35,7 @@ class Supervisor:
         self._config_path, self._private = config_path, private
         self._config = load_config(config_path)
         self.loop = Loop()
+        self._companion = spin.Companion() if linux.has_cores_to_spare() else None
         self.state: Literal["starting", "ready", "draining"] = "starting"
         self._began = time.monotonic()
         self._drain_until = float("inf")
@@ -48,6 +47,8 @@ class Supervisor:
         logs.configure(self._config.log)
         linux.allow_many_files()
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Or NumPy starts a thread per core in each child.
+        # With the default of 8, lanes share the GPU's work queues and wait for each other's batches.
+        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
         self.loop.catch([signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD])
         with contextlib.ExitStack() as cleanup:
             self._open(cleanup)
@@ -102,10 +103,15 @@ class Supervisor:
                     self.desk.flush()
                     ping_at = now + protocol.PING_SECONDS
             unread = self._router is not None and self._router.read()
-            if self.loop.poll(0 if unread or now < spin_until else tend_at - now) or unread:
+            spinner = self._companion if now < spin_until else None
+            if self._companion and not spinner:
+                self._companion.release()
+            if self.loop.poll(0 if unread or spinner else tend_at - now) or unread:
                 now = time.monotonic()
                 self._move_jobs(now)
-                spin_until = now + SPIN_SECONDS
+                spin_until = now + spin.SECONDS
+            if spinner:
+                spinner.give_way()
 
     def _is_steady(self) -> bool:
         return self.state == "ready" and len(self._rota.crews) == 1

@@ -12,11 +12,11 @@ from trtpool import payload, protocol, tcp
 from trtpool.address import Address
 from trtpool.arena import Arena
 from trtpool.config.pool import CurveConfig
-from trtpool.errors import ConfigError, ProtocolError
+from trtpool.errors import ConfigError, PoolError, ProtocolError
 from trtpool.protocol import Block
 from trtpool.supervisor.desk import Desk
 from trtpool.supervisor.jobs import Job
-from trtpool.supervisor.loop import has_message
+from trtpool.spin import has_message
 from trtpool.supervisor.peers import Peer
 from trtpool.supervisor.site import Site
 from trtpool.tensors import parse_layout
@@ -70,7 +70,7 @@ class Router:
         return self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
     def read(self) -> bool:
-        """True if there may be more. Sending can swallow the descriptor's signal, so the loop calls this too."""
+        """True if there may be more. The loop calls this too: a send can swallow the descriptor's signal."""
         for turn in range(MESSAGES_PER_TURN):
             if not has_message(self.socket):
                 return turn > 0
@@ -119,13 +119,24 @@ class TcpPeer(Peer):
         if data is None:
             data = self._arena.allocate(len(self.frames[0]))
             payload.write_bytes(self.frames[0].buffer, self._arena.view(data))
-        return data, self._arena.allocate(result) if result else None
+        try:
+            return data, self._arena.allocate(result) if result else None
+        except PoolError:
+            self._free(data)
+            raise
 
     def finish(self, job: Job) -> None:
         super().finish(job)
-        for block in job.request[1:]:
+        self._free(*job.request[1:])
+
+    def _free(self, *blocks: bytes | Block | None) -> None:
+        for block in blocks:
             if type(block) is tuple:
                 self._arena.free(block)
+
+    def release(self) -> None:
+        # The arena and this peer refer to each other, so its memory would wait for the garbage collector.
+        self._arena.trim(0)
 
     def send_result(self, job: Job, layout: bytes, data: Any) -> None:
         if data is not None:

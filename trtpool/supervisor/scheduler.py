@@ -95,12 +95,16 @@ class Scheduler:
         return sizes[max(0, bisect.bisect(sizes, waiting) - 1)]
 
     def _take(self, model: str, rows: int, now: float) -> list[Part]:
-        needed = 2 * self._batch_seconds[model] + REPLY_SECONDS
+        batch_seconds = self._batch_seconds[model]
 
         def is_late(job: Job) -> bool:
             # Under overload every job reaches the front just before its deadline. Running those would
-            # keep the GPU busy with answers that nobody is waiting for any more.
-            return job.deadline is not None and job.deadline - now < min(needed, now - job.arrived)
+            # keep the GPU busy with answers that nobody is waiting for any more. A job that has hardly
+            # waited always gets its try, since the estimate comes from other jobs' batches.
+            assert job.deadline is not None
+            waited = now - job.arrived
+            needed = 1.5 * batch_seconds + min(REPLY_SECONDS, waited / 4)
+            return job.deadline - now < min(needed, 4 * waited)
 
         parts, late = self._backlogs[model].take(rows, is_late)
         for job in late:

@@ -13,7 +13,8 @@ from filelock import FileLock, Timeout
 
 from trtpool import address, protocol
 from trtpool.errors import OverloadedError
-from trtpool.supervisor.loop import Loop, has_message
+from trtpool.spin import has_message
+from trtpool.supervisor.loop import Loop
 from trtpool.supervisor.stats import Stats
 from trtpool.worker.main import sink_address
 
@@ -39,7 +40,7 @@ class Site:
         self.folder.mkdir()
         cleanup.callback(shutil.rmtree, self.folder, ignore_errors=True)
 
-        self.context = zmq.Context(io_threads=2)
+        self.context = zmq.Context()
         self.context.linger = 0
         self.context.set(zmq.MAX_SOCKETS, 16384)
         cleanup.callback(self.context.destroy)

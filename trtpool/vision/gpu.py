@@ -7,6 +7,7 @@ import numpy as np
 
 from trtpool.backends.base import DeviceTensor
 from trtpool.backends.cuda import DeviceBuffer, PinnedBuffer, address_of, check, cu
+from trtpool.backends.stream import Stream
 from trtpool.errors import InputError
 from trtpool.tensors import Array, Tensors
 from trtpool.vision import jpeg, nvjpeg
@@ -30,7 +31,10 @@ class GpuPreprocessor:
     """Only compressed bytes or uint8 pixels cross the bus. Used by one thread, in the current context."""
 
     def __init__(self, recipe: Recipe, stream: int) -> None:
-        self._recipe, self._stream = recipe, stream
+        self._recipe, self._lane_stream = recipe, stream
+        # nvJPEG launches a small kernel per picture. At normal priority each waits behind other lanes' models.
+        self._stream = Stream(urgent=True).handle if not __import__("os").environ.get("X_NOPRE") else stream
+        self._filled = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
         self._kernel = Kernel("resize", **resize_macros(recipe))
         self._levels, self._table, self._pixels = DeviceBuffer(), DeviceBuffer(), DeviceBuffer()
         self._levels.reserve(recipe.levels.nbytes)
@@ -62,6 +66,8 @@ class GpuPreprocessor:
             group[row] = source, used
             used += room
         sizes.append(self._resize(self._load(group, used, faults), range(first, batch.shape[0]), batch))
+        check(cu.cuEventRecord(self._filled, self._stream))
+        check(cu.cuStreamWaitEvent(self._lane_stream, self._filled, 0))
         return np.concatenate(sizes)[: len(pictures)], faults
 
     def close(self) -> None:

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import msgpack
 import zmq
 
-from trtpool import linux, protocol
+from trtpool import linux, protocol, spin
 from trtpool.backends.base import Device
 from trtpool.backends.driver import Gpu
 from trtpool.channel import Channel
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 GPU_LANES = 4
 CPU_LANES = 2
 SPARE_GPU_MEMORY = 0.1
-SPIN_SECONDS = float(os.environ.get("X_SPIN", 0.0005))
 
 
 @dataclass(frozen=True)
@@ -74,7 +73,7 @@ def work(channel: Channel, orders: Orders) -> None:
     flavour.check_supports(orders.gpu)
     from trtpool.backends.cuda import CudaDevice
 
-    with CudaDevice(orders.gpu.number) as device:
+    with CudaDevice(orders.gpu.number, spins=orders.threads >= 2 * orders.credits) as device:
         Worker(channel, orders, device, device).run()
 
 
@@ -88,6 +87,7 @@ class Worker:
         self._models: dict[str, Model] = {}
         self._free_lanes: dict[str, list[int]] = {}
         self._busy: set[int] = set()
+        self._companion = spin.Companion() if cuda and cuda.spins else None
 
     def run(self) -> None:
         threading.Thread(target=self._guard, args=(self._obey,), daemon=True).start()
@@ -178,7 +178,7 @@ class Worker:
             self._endings.put(error)
 
     def _serve(self, slot: int, batches: zmq.Socket[bytes], sink: zmq.Socket[bytes]) -> None:
-        pack = msgpack.Packer().pack
+        pack, send = msgpack.Packer().pack, zmq.backend.Socket.send
         with batches, sink:
             while True:
                 name, parts = msgpack.unpackb(self._receive(batches), use_list=False)
@@ -186,20 +186,24 @@ class Worker:
                 lane = heapq.heappop(self._free_lanes[name])
                 with self._device.active():
                     timing, outcomes = self._models[name].runners[lane].run(parts, self._segments)
-                    if not all([layout for layout, _ in outcomes]):
+                    if not all(layout for layout, _ in outcomes):
                         self._free_memory()  # Raises if the job that failed has ruined the CUDA context.
                 heapq.heappush(self._free_lanes[name], lane)
                 reply = (self._orders.number, slot, timing, outcomes)
                 large = any(data and len(data) > protocol.INLINE_BYTES for _, data in outcomes)
-                sink.send(msgpack.packb(reply) if large else pack(reply), copy=False)
+                send(sink, msgpack.packb(reply) if large else pack(reply), 0, not large)
                 self._busy.discard(slot)
 
     def _receive(self, batches: zmq.Socket[bytes]) -> bytes:
-        """A lone caller's next job comes within moments, and waking a sleeping core takes as long."""
-        if self._cuda:
-            until = time.perf_counter() + SPIN_SECONDS
-            while not self._busy and time.perf_counter() < until and not batches.poll(0):
-                pass
+        """A lone caller's next job comes within moments, and to the slot that was used last."""
+        if self._companion and not self._busy:
+            until = time.monotonic() + spin.SECONDS
+            while not self._busy and time.monotonic() < until:
+                if spin.has_message(batches):
+                    return batches.recv()
+                self._companion.give_way()
+        if self._companion:
+            self._companion.release()
         return batches.recv()
 
     def _obey(self) -> None:

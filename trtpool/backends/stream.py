@@ -1,0 +1,88 @@
+"""A CUDA stream whose calls are cheap even with many threads at work.
+
+Queueing work takes a few microseconds. Bindings release the GIL around each such call, and getting it
+back from another lane then costs ten times as much. `ctypes.PyDLL` makes the call and keeps the GIL.
+"""
+
+import ctypes
+from ctypes import c_float, c_size_t, c_ubyte, c_uint, c_void_p
+from functools import cache
+from typing import Any
+
+from trtpool.backends.base import Timing
+from trtpool.backends.cuda import CudaDevice, check, cu
+
+_SIGNATURES = {
+    "cuEventElapsedTime": (c_void_p, c_void_p, c_void_p),
+    "cuEventRecord": (c_void_p, c_void_p),
+    "cuGraphLaunch": (c_void_p, c_void_p),
+    "cuMemcpyAsync": (c_void_p, c_void_p, c_size_t, c_void_p),
+    "cuMemHostGetFlags": (c_void_p, c_void_p),
+    "cuMemsetD8Async": (c_void_p, c_ubyte, c_size_t, c_void_p),
+}
+
+
+@cache
+def _driver() -> Any:
+    driver = ctypes.PyDLL("libcuda.so.1")
+    for name, arguments in _SIGNATURES.items():
+        getattr(driver, name).argtypes = arguments
+    return driver
+
+
+def _check(status: int) -> None:
+    if status:
+        check((cu.CUresult(status),))
+
+
+class Stream:
+    """It also times a batch: `mark` each of its first three moments, and `wait` marks the end."""
+
+    def __init__(self, urgent: bool) -> None:
+        normal, highest = check(cu.cuCtxGetStreamPriorityRange())
+        flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
+        self.handle = int(check(cu.cuStreamCreateWithPriority(flags, highest if urgent else normal)))
+        self._marks = [int(check(cu.cuEventCreate(0))) for _ in range(4)]
+        self._wakeup = int(check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC)))
+        self._device, self._waiting = CudaDevice.current, CudaDevice.current.waiting
+        self._driver = _driver()
+        self._milliseconds, self._flags = c_float(), c_uint()
+
+    def copy(self, target: int, source: int, nbytes: int, host: int = 0) -> None:
+        """`host` is whichever of the two addresses may not be page-locked, which makes a copy block."""
+        if not nbytes:
+            return
+        if host and self._driver.cuMemHostGetFlags(ctypes.addressof(self._flags), host):
+            check(cu.cuMemcpyAsync(target, source, nbytes, self.handle))
+        else:
+            _check(self._driver.cuMemcpyAsync(target, source, nbytes, self.handle))
+
+    def zero(self, target: int, nbytes: int) -> None:
+        if nbytes:
+            _check(self._driver.cuMemsetD8Async(target, 0, nbytes, self.handle))
+
+    def launch(self, graph: int) -> None:
+        _check(self._driver.cuGraphLaunch(graph, self.handle))
+
+    def mark(self, moment: int) -> None:
+        _check(self._driver.cuEventRecord(self._marks[moment], self.handle))
+
+    def wait(self) -> None:
+        """A thread that sleeps here wakes late. A lone batch always spins, since the GPU would sit idle."""
+        self.mark(-1)
+        event = self._marks[-1]
+        if self._waiting and not self._device.spins:
+            _check(self._driver.cuEventRecord(event := self._wakeup, self.handle))
+        self._waiting.add(self)
+        try:
+            check(cu.cuEventSynchronize(event))
+        finally:
+            self._waiting.discard(self)
+
+    def timing(self) -> Timing:
+        return Timing(self._seconds(0), self._seconds(1), self._seconds(2))
+
+    def _seconds(self, stage: int) -> float:
+        result = ctypes.addressof(self._milliseconds)
+        failed = self._driver.cuEventElapsedTime(result, self._marks[stage], self._marks[stage + 1])
+        return 0.0 if failed else self._milliseconds.value / 1000
