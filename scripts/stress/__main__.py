@@ -15,8 +15,7 @@ from scripts.stress import faults
 from scripts.stress.trial import Breach, Options, Trial, trial
 from trtpool import PoolError
 from trtpool.bench.load import processes
-from trtpool.cli.build import _shapes
-from trtpool.cli.options import existing_file
+from trtpool.cli.options import existing_file, parse_shapes
 
 KEPT_UNDER_OVERLOAD = 0.9
 COUNT, POSITIVE, SECONDS = click.IntRange(0), click.IntRange(1), click.FloatRange(0, min_open=True)
@@ -40,7 +39,7 @@ def scenario(function: Callable[..., None]) -> click.Command:
         "--input", "files", type=existing_file, multiple=True, help="Jobs to send, not random ones."
     )
     @click.option(
-        "--shape", "shapes", multiple=True, callback=_shapes, help="NAME:1x128 fixes an input's shape."
+        "--shape", "shapes", multiple=True, callback=parse_shapes, help="NAME:1x128 fixes an input's shape."
     )
     @click.option(
         "--tolerance", type=SECONDS, help="Relative error allowed.  [default: 0.001; 0.05 on a GPU]"

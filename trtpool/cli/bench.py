@@ -12,12 +12,10 @@ import click
 import numpy as np
 from rich.console import Console
 
-from trtpool import Pool, PoolClient
+from trtpool import PoolClient
 from trtpool.bench import inputs, load, show
 from trtpool.bench.sweep import Sweep
-from trtpool.cli.build import _shapes
-from trtpool.cli.infer import _choose
-from trtpool.cli.options import connection, existing_file
+from trtpool.cli.options import Shapes, choose_model, existing_file, parse_shapes, pool_and_model, reach_pool
 
 DEFAULT_CONCURRENCY = (1, 4, 16, 64)
 
@@ -51,10 +49,6 @@ _SECONDS = _Span(0, 86_400, min_open=True)
 
 @click.command("bench")
 @click.option(
-    "-c", "--config", type=existing_file, help="Start a private pool instead of using a running one."
-)
-@click.option("-m", "--model", help="Needed only when the pool has several.")
-@click.option(
     "--concurrency",
     metavar="N,...",
     multiple=True,
@@ -70,7 +64,7 @@ _SECONDS = _Span(0, 86_400, min_open=True)
 )
 @click.option("-b", "--batch", "rows", type=click.IntRange(1, 100_000), default=1, help="Rows in each job.")
 @click.option(
-    "--shape", metavar="NAME:1x128,...", multiple=True, callback=_shapes, help="An input's whole shape."
+    "--shape", metavar="NAME:1x128,...", multiple=True, callback=parse_shapes, help="An input's whole shape."
 )
 @click.option("--input", "file", type=existing_file, help="A .npy, .npz or picture to send, not random data.")
 @click.option("--seconds", type=_SECONDS, default=3.0, help="How long to measure each level.")
@@ -83,14 +77,14 @@ _SECONDS = _Span(0, 86_400, min_open=True)
 @click.option(
     "--plot", type=click.Path(dir_okay=False, path_type=Path), callback=_plot_file, help="Draw them."
 )
-@connection
+@pool_and_model
 def command(
     config: Path | None,
     model: str | None,
     concurrency: list[int],
     rate: list[float],
     rows: int,
-    shape: dict[str, list[int]],
+    shape: Shapes,
     file: Path | None,
     seconds: float,
     warmup: float,
@@ -104,8 +98,6 @@ def command(
 
     The exit status is 1 if any job failed.
     """
-    if config and any(address.values()):
-        raise click.UsageError("--config starts a pool of its own, so it takes no --address or keys")
     if file and shape:
         raise click.UsageError("--input has shapes of its own, so it takes no --shape")
     console = Console(
@@ -113,10 +105,9 @@ def command(
     )
     load.processes.set_forkserver_preload(["trtpool.bench.sweep"])
     with contextlib.ExitStack() as stack:
-        if config:
-            address = {"address": stack.enter_context(Pool(config)).address}
+        address = stack.enter_context(reach_pool(config, address))
         client = stack.enter_context(PoolClient(**address))
-        spec, rng = _choose(client.models(), model), np.random.default_rng(0)
+        spec, rng = choose_model(client.models(), model), np.random.default_rng(0)
         batch = inputs.from_file(spec, file, rows) if file else inputs.made_up(spec, rows, shape, rng)
         client.infer(batch, model=spec.name, timeout=timeout)  # A job that cannot work is reported once.
         sent = {

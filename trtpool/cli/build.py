@@ -12,23 +12,10 @@ import click
 from trtpool.backends.driver import Gpu, visible_gpus
 from trtpool.build.cache import write_atomically
 from trtpool.build.progress import progress_bar
-from trtpool.cli.options import existing_file
+from trtpool.cli.options import Shapes, choose_model, existing_file, parse_shapes
 from trtpool.config.load import load_config, parse
 from trtpool.config.model import ModelConfig
-from trtpool.errors import BuildError, ConfigError, DeviceError
-
-Shapes = dict[str, list[int]]
-
-
-def _shapes(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> Shapes:
-    """trtexec's syntax, in which a name that has a colon may be quoted."""
-    shapes = {}
-    for item in (item for text in texts for item in text.split(",")):
-        name, _, sizes = item.strip().rpartition(":")
-        if not name or not all(size.isdecimal() for size in sizes.split("x")):
-            raise click.BadParameter(f"{item!r} is not like input:8x3x224x224")
-        shapes[name.strip("'")] = [int(size) for size in sizes.split("x")]
-    return shapes
+from trtpool.errors import BuildError, DeviceError
 
 
 def _numbers(context: click.Context, option: click.Parameter, text: str | None) -> list[str] | None:
@@ -59,7 +46,7 @@ def _numbers(context: click.Context, option: click.Parameter, text: str | None) 
     "--minShapes",
     "low",
     multiple=True,
-    callback=_shapes,
+    callback=parse_shapes,
     metavar="NAME:1x3x32x32,...",
     help="The smallest shape of each input.",
 )
@@ -69,7 +56,7 @@ def _numbers(context: click.Context, option: click.Parameter, text: str | None) 
     "--shapes",
     "best",
     multiple=True,
-    callback=_shapes,
+    callback=parse_shapes,
     metavar="...",
     help="The shapes to tune for.",
 )
@@ -78,7 +65,7 @@ def _numbers(context: click.Context, option: click.Parameter, text: str | None) 
     "--maxShapes",
     "high",
     multiple=True,
-    callback=_shapes,
+    callback=parse_shapes,
     metavar="...",
     help="The largest shapes.",
 )
@@ -140,7 +127,11 @@ def command(output: Path | None, device: int | None, no_gpu: bool, **options: An
 def _settings(
     model: Path | None, onnx: Path | None, config: Path | None, name: str | None, **options: Any
 ) -> ModelConfig:
-    base = _from_config(config, name) if config else {}
+    base = {}
+    if config:
+        base = choose_model(load_config(config).models, name).model_dump(
+            exclude_unset=True, exclude_none=True
+        )
     if not (model or onnx or base):
         raise click.UsageError("name an ONNX file, or a pool's config with --config")
     fp16, int8 = options.pop("fp16"), options.pop("int8")
@@ -156,15 +147,6 @@ def _settings(
     }
     given = {key: value for key, value in options.items() if value not in (None, ())}
     return parse(ModelConfig, base | given, Path.cwd(), source="these options")
-
-
-def _from_config(path: Path, name: str | None) -> dict[str, Any]:
-    models = load_config(path).models
-    if name is None and len(models) == 1:
-        [name] = models
-    if name not in models:
-        raise ConfigError(f"{path} has the models {list(models)}; choose one with --model")
-    return models[name].model_dump(exclude_unset=True, exclude_none=True)
 
 
 def _ranges(low: Shapes, best: Shapes, high: Shapes) -> dict[str, Shapes]:

@@ -16,8 +16,8 @@ import numpy as np
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from trtpool import Pool, PoolClient
-from trtpool.cli.options import connection, existing_file
+from trtpool import PoolClient
+from trtpool.cli.options import choose_model, pool_and_model, reach_pool
 from trtpool.errors import InputError, PoolError, UnavailableError
 from trtpool.spec import ModelSpec
 from trtpool.tensors import Array, Tensors
@@ -36,15 +36,11 @@ Outcome = Tensors | PoolError
 @click.argument(
     "paths", metavar="FILES_OR_FOLDERS...", nargs=-1, required=True, type=click.Path(path_type=Path)
 )
-@click.option(
-    "-c", "--config", type=existing_file, help="Start a private pool instead of using a running one."
-)
-@click.option("-m", "--model", help="Needed only when the pool has several.")
 @click.option("-o", "--output", type=click.File("w", "utf-8"), default="-", help="Where the JSON Lines go.")
 @click.option(
     "--draw", type=click.Path(file_okay=False, path_type=Path), help="A folder for annotated pictures."
 )
-@connection
+@pool_and_model
 def command(
     paths: tuple[Path, ...],
     config: Path | None,
@@ -57,8 +53,6 @@ def command(
 
     Folders are searched in depth. A bad file is reported and the rest go on; the exit status is then 1.
     """
-    if config and any(address.values()):
-        raise click.UsageError("--config starts a pool of its own, so it takes no --address or keys")
     draw = draw and draw.resolve()
     if draw in [path.resolve() for path in paths]:
         raise click.UsageError("--draw needs a folder other than the one being read")
@@ -67,8 +61,9 @@ def command(
     )
     console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
     with contextlib.ExitStack() as stack:
-        client = stack.enter_context(_private_pool(config) if config else PoolClient(**address))
-        spec = _choose(client.models(), model)
+        address = stack.enter_context(reach_pool(config, address))
+        client = stack.enter_context(PoolClient(**address))
+        spec = choose_model(client.models(), model)
         if draw and not spec.takes_pictures:
             raise click.UsageError(
                 f"--draw needs a model with an `image:` section, and {spec.name!r} has none"
@@ -97,18 +92,6 @@ def command(
             output.write(json.dumps(record) + "\n")
     if failed:
         raise click.ClickException(f"{failed} of {total} files failed")
-
-
-@contextlib.contextmanager
-def _private_pool(config: Path) -> Iterator[PoolClient]:
-    with Pool(config) as pool, pool.client() as client:
-        yield client
-
-
-def _choose(models: dict[str, ModelSpec], name: str | None) -> ModelSpec:
-    if name in models or (name is None and len(models) == 1):
-        return models[name or next(iter(models))]
-    raise click.BadParameter(f"choose one of {', '.join(models)}", param_hint="--model")
 
 
 def _absolute(path: Path) -> Path:

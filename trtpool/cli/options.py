@@ -1,12 +1,15 @@
 """Options that several subcommands share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 F = TypeVar("F", bound=Callable[..., Any])
+Model = TypeVar("Model")
+Shapes = dict[str, list[int]]
 
 existing_file = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -21,3 +24,42 @@ def connection(command: F) -> F:
     for option in reversed(options):
         command = option(command)
     return command
+
+
+def pool_and_model(command: F) -> F:
+    """Adds `connection`, with `config` for `reach_pool` and `model` for `choose_model`."""
+    private = "Start a private pool instead of using a running one."
+    config = click.option("-c", "--config", type=existing_file, help=private)
+    model = click.option("-m", "--model", help="Needed only when the pool has several.")
+    return config(model(connection(command)))
+
+
+@contextmanager
+def reach_pool(config: Path | None, address: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """The arguments of PoolClient: those given, or with `config` those of a private pool."""
+    if config is None:
+        yield address
+        return
+    if any(address.values()):
+        raise click.UsageError("--config starts a pool of its own, so it takes no --address or keys")
+    from trtpool import Pool
+
+    with Pool(config) as pool:
+        yield {"address": pool.address}
+
+
+def choose_model(models: Mapping[str, Model], name: str | None) -> Model:
+    if name in models or (name is None and len(models) == 1):
+        return models[name or next(iter(models))]
+    raise click.BadParameter(f"choose one of {', '.join(models)}", param_hint="--model")
+
+
+def parse_shapes(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> Shapes:
+    """trtexec's syntax, in which a name that has a colon may be quoted."""
+    shapes = {}
+    for item in (item for text in texts for item in text.split(",")):
+        name, _, sizes = item.strip().rpartition(":")
+        if not name or not all(size.isdecimal() for size in sizes.split("x")):
+            raise click.BadParameter(f"{item!r} is not like input:8x3x224x224")
+        shapes[name.strip("'")] = [int(size) for size in sizes.split("x")]
+    return shapes
