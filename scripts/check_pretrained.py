@@ -47,7 +47,8 @@ PARTS: dict[str, dict[str, Any]] = {
         "max_batch": 8,
     },
 }
-MAX_ERROR = 0.01
+MAX_ERROR, MAX_INT8_ERROR = 0.01, 0.1
+CONFIDENT = 0.5
 
 
 class Failed(Exception):
@@ -123,11 +124,14 @@ def compare(part: str, jobs: list[Tensors], got: list[Tensors], wanted: list[Ten
             raise Failed(f"{name} has the shapes {[a.shape for a, _ in pairs]}")
         error = np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs])
         figures.append(f"{name} {pairs[0][0].shape} off by {error:.3%}")
-        passed &= error <= (0.25 if part == "int8" else MAX_ERROR)
+        passed &= error <= (MAX_INT8_ERROR if part == "int8" else MAX_ERROR)
     if part in ("resnet", "int8"):
-        a, b = (np.concatenate([result["output"].argmax(1) for result in side]) for side in (got, wanted))
-        figures.append(f"same top-1 on {(a == b).mean():.0%}")
-        passed &= part == "int8" or bool((a == b).all())
+        a, b = (np.concatenate([result["output"] for result in side]) for side in (got, wanted))
+        # Most of the photos show no ImageNet class, and between near ties any rounding decides.
+        sure = np.exp(b - b.max(1, keepdims=True)).sum(1) < 1 / CONFIDENT
+        same = (a.argmax(1) == b.argmax(1))[sure]
+        figures.append(f"same top-1 on {same.sum()} of the {sure.sum()} that FP32 is confident of")
+        passed &= sure.any() and same.mean() >= (0.95 if part == "int8" else 1)
     if part == "minilm":
         a, b = (np.concatenate(list(map(_embeddings, jobs, side))) for side in (got, wanted))
         figures.append(f"lowest cosine {(cosine := (a * b).sum(1).min()):.6f}")
@@ -145,9 +149,10 @@ def _embeddings(job: Tensors, result: Tensors) -> np.ndarray:
 def check(run: Run, part: str) -> None:
     model = run.model(part)
     if part == "int8":
-        np.save(run.folder / "calibration.npy", models.photos(224, crops=4, seed=1))
-        say(part, int8_in_onnx_runtime(run, model))
-        if run.devices == "cpu":
+        crops = np.random.default_rng(0).permutation(models.photos(224, crops=4, seed=1))
+        np.save(run.folder / "calibration.npy", crops)
+        if run.devices == "cpu":  # A pool on the CPU ignores `precision`.
+            say(part, int8_in_onnx_runtime(run, model))
             return
     jobs = run.jobs(part) * 4  # Enough at once to be merged, and to reach both workers.
     wanted = reference(model, run.jobs(part)) * 4

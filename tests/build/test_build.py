@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import pytest
+from PIL import Image
 
 from tests.build import graphs
 from trtpool.backends import flavour
@@ -52,6 +53,23 @@ def test_int8_needs_samples_and_reports_its_error(trtpool, here):
     np.save(here / "s.npy", np.random.default_rng(0).normal(size=(32, 256)))
     said = trtpool("build", "m.onnx", "--no-gpu", "--int8", "--samples", "s.npy")
     assert 0.1 < float(said.partition(": y ")[2].partition("%")[0]) < 5
+
+
+def test_int8_calibrates_on_a_folder_of_pictures(trtpool, here):
+    rng = np.random.default_rng(0)
+    text = "(float[n,3,16,16] x) => (float[n,10] y) { flat = Flatten(x) y = MatMul(flat, w) }"
+    graphs.write(here / "m.onnx", text, w=rng.normal(size=(768, 10)).astype(np.float32))
+    (here / "photos/chats").mkdir(parents=True)
+    for number, suffix in enumerate(["jpg", "JPEG", "png"] * 4):
+        pixels = rng.integers(256, size=(10 + number, 20, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(here / f"photos/chats/été {number}.{suffix}")
+    (here / "photos/labels.txt").write_text("chat")
+    command = "build", "m.onnx", "--no-gpu", "--int8", "--samples", "photos", "--mean", "0.5", "--std", "0.25"
+    said = trtpool(*command)
+    assert 0.1 < float(said.partition("photos: y ")[2].partition("%")[0]) < 3
+    assert (here / "m.plan").exists()
+    (here / "photos/broken.jpg").write_text("not a picture")
+    assert "broken.jpg" in trtpool(*command, fails=True)
 
 
 def test_int8_convolutions_build_or_the_error_says_what_to_install(trtpool, here):

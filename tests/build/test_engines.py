@@ -96,7 +96,9 @@ def test_fp16_is_close_and_on_the_gpu_really_fp16(client):
     y = client.infer(x, model="mlp")["y"]
     np.testing.assert_allclose(y, np.maximum(x @ first, 0) @ second, atol=0.02)
     assert y.dtype == np.float32
-    assert (y == y.astype(np.float16)).all() == client.on_gpu
+    # Either sign will do, as TensorRT may fuse away the cast at one end.
+    rounded, underflows = (y == y.astype(np.float16)).all(), not client.infer(x / 1e9, model="mlp")["y"].any()
+    assert (rounded or underflows) == client.on_gpu
 
 
 def test_layer_norm_near_300_gives_no_nan_in_fp16(client):

@@ -127,3 +127,13 @@ def test_what_cannot_be_exported_says_why_and_leaves_no_file(trtpool, here, trai
 def test_a_fixed_batch(trtpool):
     trtpool("export", f"{MODELS}:FrozenBatch", "--input-shape", "2x3", "--fixed-batch", "-o", "m.onnx")
     assert describe(BuildConfig(path="m.onnx")).inputs[0].shape == (2, 3)
+
+
+def test_no_pretrained_downloads_not_even_a_backbone(here, monkeypatch):
+    pytest.importorskip("torchvision")
+    from trtpool.build import torch_sources
+
+    monkeypatch.setenv("TORCH_HOME", str(here))
+    monkeypatch.setattr(torch.hub, "download_url_to_file", lambda url, *_, **__: pytest.fail(url))
+    model = torch_sources.load("torchvision:lraspp_mobilenet_v3_large", pretrained=False).model
+    assert model(torch.zeros(1, 3, 64, 64))["out"].shape == (1, 21, 64, 64)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
@@ -106,6 +107,23 @@ def test_int8_is_symmetric_per_channel_and_close(here):
     pairs = [node.input for node in model.graph.node if node.op_type == "DequantizeLinear"]
     assert sorted(weights[scale].size for _, scale, _ in pairs) == [1, 16]
     assert all(weights[zero].dtype == np.int8 and not weights[zero].any() for *_, zero in pairs)
+
+
+def test_int8_spares_the_one_layer_that_it_would_ruin(here):
+    """Layer 4 magnifies one channel and layer 5 undoes that, so one scale cannot suit the input of 5."""
+    rng = np.random.default_rng(0)
+    weights = {f"w{n}": np.linalg.qr(rng.normal(size=(32, 32)))[0].astype("f") for n in range(12)}
+    weights["w4"][:, 0] *= 500
+    weights["w5"][0] /= 500
+    layers = " ".join(f"[layer{n}] x{n + 1} = MatMul(x{n}, w{n})" for n in range(12)).replace("x0", "x")
+    path = graphs.write(here / "m.onnx", f"(float[n,32] x) => (float[n,32] x12) {{ {layers} }}", **weights)
+    x = rng.normal(size=(64, 32)).astype("f")
+    assert int8.write_int8(onnx_file.load(path), [{"x": x}], (), here / "int8.onnx") == ["layer5"]
+    model = onnx.load(here / "int8.onnx")
+    floats = {tensor.name for tensor in model.graph.initializer if tensor.data_type == TensorProto.FLOAT}
+    assert floats & set(weights) == {"w5"}
+    [y] = onnxruntime.InferenceSession(here / "int8.onnx").run(None, {"x": x})
+    assert accuracy.error_of(y, evaluate(onnx.load(path), x)) < 0.06
 
 
 @pytest.mark.parametrize(

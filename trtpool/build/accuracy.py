@@ -18,10 +18,14 @@ class Accuracy:
     tolerance: float
     samples: str
     engine_ran: bool
+    spared: Sequence[str] = ()
+    """The layers that INT8 would have harmed most."""
 
     def __str__(self) -> str:
         errors = ", ".join(f"{name} {error:.2%}" for name, error in self.errors.items())
         measured = f"error against FP32 on {self.samples}: {errors} (tolerance {self.tolerance:.2%})"
+        if self.spared:
+            measured += f". Left in FP32, as INT8 harms them most: {', '.join(self.spared)}"
         if self.engine_ran:
             return f"the engine's {measured}"
         instead = f" In ONNX Runtime, the converted graph's {measured}" if errors else ""

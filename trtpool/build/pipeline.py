@@ -45,7 +45,7 @@ def build(config: ModelConfig, gpu: Gpu | None, progress: Progress | None = None
 
     with TemporaryDirectory(prefix="trtpool-") as scratch:
         progress.stage(f"Converting to {config.precision}" if config.precision else "Parsing")
-        converted = convert_precision(config, samples, Path(scratch))
+        converted, spared = _convert(config, samples, Path(scratch))
         network = Network(converted or config.path, config)
         batches = list(first_rows(samples, VERIFICATION_ROWS)) if converted else []
         actual = _run_onnx(converted, batches) if converted and not gpu and not has_plugins else []
@@ -64,34 +64,33 @@ def build(config: ModelConfig, gpu: Gpu | None, progress: Progress | None = None
     elif actual:
         errors = accuracy.worst_errors(actual, _run_onnx(config.path, batches))
     tolerance = config.tolerance or accuracy.DEFAULT_TOLERANCE[config.precision]
-    measured = Accuracy(errors, tolerance, samples.description, engine_ran=gpu is not None)
+    measured = Accuracy(errors, tolerance, samples.description, engine_ran=gpu is not None, spared=spared)
     accuracy.require(measured, config.path.name, config.precision)
     return Built(plan, graph, measured)
 
 
-def convert_precision(config: ModelConfig, samples: Samples, folder: Path) -> Path | None:
-    """Write the model in its reduced precision into `folder`. None if there is nothing to convert."""
+def _convert(config: ModelConfig, samples: Samples, folder: Path) -> tuple[Path | None, list[str]]:
+    """The model in its reduced precision (None if there is nothing to convert), and the layers spared."""
     if config.precision not in ("fp16", "int8"):
-        return None
+        return None, []
     from trtpool.build import fp16, int8
 
     model, target = onnx_file.load(config.path), folder / "converted.onnx"
     already = "int8" if int8.is_quantized(model) else "fp16" if fp16.is_half(model) else None
     if already == config.precision:
-        return None
+        return None, []
     if already:
         raise BuildError(
             f"{config.path} is {already} already: drop `precision`, or start from the FP32 model"
         )
     if config.precision == "fp16":
         onnx_file.save(fp16.to_fp16(model, config.keep_fp32), target)
-    elif config.samples:
-        int8.write_int8(model, first_rows(samples, CALIBRATION_ROWS), config.keep_fp32, target)
-    else:
+        return target, []
+    if not config.samples:
         raise ConfigError(
             "int8 is calibrated on real inputs: give .npy, .npz or pictures as `samples` (--samples)"
         )
-    return target
+    return target, int8.write_int8(model, first_rows(samples, CALIBRATION_ROWS), config.keep_fp32, target)
 
 
 def _run_onnx(path: Path, batches: list[Tensors]) -> list[Tensors]:
