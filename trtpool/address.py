@@ -28,13 +28,13 @@ class Address:
 
 
 def parse(text: str) -> Address:
-    if text.startswith("ipc://") and (path := text.removeprefix("ipc://")):
+    if text.startswith("ipc://") and (path := text.removeprefix("ipc://")) and "\0" not in path:
         if len(os.fsencode(path)) > MAX_SOCKET_PATH:
             raise ConfigError(f"{text} is too long: a socket's path has at most {MAX_SOCKET_PATH} bytes")
         return Address(text, path=Path(path))
     try:
         url = urlsplit(text)
-        if url.scheme == "tcp" and url.hostname and url.port is not None:
+        if text == f"tcp://{url.netloc}" and url.hostname and url.port is not None:
             return Address(text, host=url.hostname)
     except ValueError:
         pass

@@ -83,8 +83,11 @@ class Arena:
                 f"this client holds {MAX_SEGMENTS} segments of memory; release some buffers"
             )
         nbytes = -(-max(size, min(total, USUAL_SEGMENT)) // SMALLEST_SEGMENT) * SMALLEST_SEGMENT
-        file = linux.create_memory(nbytes)
-        memory = mmap.mmap(file.fileno(), nbytes)
+        try:
+            file = linux.create_memory(nbytes)
+            memory = mmap.mmap(file.fileno(), nbytes)
+        except OSError as error:
+            raise OverloadedError(f"cannot get {nbytes} bytes of shared memory: {error.strerror}") from None
         number, self._next_number = self._next_number, self._next_number + 1
         self._share(number, file)
         self._segments[number] = _Segment(memory, [(0, nbytes)])

@@ -47,9 +47,9 @@ class Channel:
 
     def wait_until_sent(self, patience: float) -> None:
         """The one call that blocks, for as long as the peer takes something every `patience` seconds."""
-        poller = select.poll()
-        poller.register(self, select.POLLOUT)
         while not self.flush():
+            poller = select.poll()
+            poller.register(self, select.POLLOUT)
             if not poller.poll(patience * 1000):
                 raise TimeoutError(f"it has read nothing for {patience:g} s")
 

@@ -54,7 +54,8 @@ class BuildError(EngineError):
 
 
 def to_wire(error: PoolError) -> tuple[str, str]:
-    return type(error).__name__, str(error)
+    # A file name that is not UTF-8 leaves surrogates in the text, which no message can carry.
+    return type(error).__name__, str(error).encode(errors="backslashreplace").decode()
 
 
 def from_wire(kind: str, message: str) -> PoolError:

@@ -1,13 +1,16 @@
 """ZeroMQ settings that both ends of a tcp:// connection share."""
 
+import struct
 from pathlib import Path
 
 import zmq
 import zmq.auth
+from zmq.utils import z85
 
 from trtpool.errors import ConfigError
 
 DEAD_LINK_SECONDS = 8
+KEY_BYTES = 32
 
 
 def configure(connection: zmq.Socket[bytes], host: str) -> None:
@@ -22,9 +25,12 @@ def configure(connection: zmq.Socket[bytes], host: str) -> None:
 def read_keys(path: Path) -> tuple[bytes, bytes | None]:
     """The public key in a certificate file, and the secret one if it has it."""
     try:
-        return zmq.auth.load_certificate(path)
-    except (OSError, ValueError) as error:
+        keys = zmq.auth.load_certificate(path)
+        if any(key is not None and len(z85.decode(key)) != KEY_BYTES for key in keys):
+            raise ValueError("the key has the wrong length")
+    except (OSError, ValueError, LookupError, struct.error) as error:
         raise ConfigError(f"{path} is not a key made by `trtpool keygen`: {error}") from None
+    return keys
 
 
 def use_secret(connection: zmq.Socket[bytes], path: Path) -> None:

@@ -1,6 +1,9 @@
+import contextlib
+
 import pytest
 
 from tests import models
+from tests.pool.serving import Served
 from trtpool import Pool
 
 ON_BOTH = "affine wide mean fixed single tokens rescale by_size types".split()
@@ -25,3 +28,25 @@ def zoo(devices, tmp_path_factory):
     config = {"models": entries, "devices": devices, "workers_per_device": 2, "listen": "tcp://127.0.0.1:0"}
     with Pool(config) as pool:
         yield pool
+
+
+def _servers(tmp_path_factory):
+    with contextlib.ExitStack() as cleanup:
+
+        def serve(start=Served.start, **settings):
+            pool = Served(tmp_path_factory.mktemp("pool"), **settings)
+            cleanup.callback(pool.close)
+            return start(pool)
+
+        yield serve
+
+
+@pytest.fixture
+def serve(tmp_path_factory):
+    """Starts pools that end with the test."""
+    yield from _servers(tmp_path_factory)
+
+
+@pytest.fixture(scope="module")
+def serve_for_module(tmp_path_factory):
+    yield from _servers(tmp_path_factory)

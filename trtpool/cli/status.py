@@ -73,14 +73,7 @@ def _render(status: Status, earlier: Status) -> Group:
     models = [
         _model_row(name, model, before.get(name, model), seconds) for name, model in status["models"].items()
     ]
-    verdicts = [
-        Text(
-            printable(
-                f"{name}: {model['backend']}; {'batched' if model['merge'] else 'not batched'}: {model['verdict']}"
-            )
-        )
-        for name, model in status["models"].items()
-    ]
+    verdicts = [_verdict(name, model) for name, model in status["models"].items()]
     workers = [
         (
             w["id"],
@@ -101,6 +94,11 @@ def _render(status: Status, earlier: Status) -> Group:
         "",
         _table(["worker", "device", "pid", "state", "busy", "restarts", "last error"], [*workers, *gateways]),
     )
+
+
+def _verdict(name: str, model: Status) -> Text:
+    policy = "batched" if model["merge"] else "not batched"
+    return Text(printable(f"{name}: {model['backend']}; {policy}: {model['verdict']}"))
 
 
 def _model_row(name: str, now: Status, then: Status, seconds: float) -> tuple[object, ...]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import io
 import os
 import threading
 import time
@@ -48,6 +49,8 @@ class AsyncPoolClient(BaseClient):
     ) -> None:
         super().__init__(address, key=key, server_key=server_key)
         self._attached: tuple[Session, asyncio.AbstractEventLoop] | None = None
+        self._deferred: set[asyncio.Task[Tensors]] = set()
+        """Jobs that `submit` could not send at once."""
 
     def submit(
         self, batch: Any, *, model: str | None = None, timeout: float | None = None, priority: int = 0
@@ -57,12 +60,18 @@ class AsyncPoolClient(BaseClient):
         It cannot wait for room, so when there is none it keeps a copy of the batch; `infer` and `map` wait.
         """
         deadline = deadline_after(timeout, priority)
-        if (session := self._ready_session()) and not self._queue.locked():
-            if answer := self._try(session, encode(session, batch, model), deadline, priority):
-                return answer
-        return asyncio.ensure_future(
+        if (
+            (session := self._ready_session())
+            and not self._queue.locked()
+            and (answer := self._try(session, encode(session, batch, model), deadline, priority))
+        ):
+            return answer
+        task = asyncio.create_task(
             self.infer(snapshot(batch), model=model, timeout=timeout, priority=priority)
         )
+        self._deferred.add(task)
+        task.add_done_callback(self._deferred.discard)
+        return task
 
     async def infer(
         self, batch: Any, *, model: str | None = None, timeout: float | None = None, priority: int = 0
@@ -163,7 +172,7 @@ class AsyncPoolClient(BaseClient):
         if self._attached != (session, loop):
             session.check()
             # A copy of the descriptor: the session closes its own, whose number may then be reused.
-            handle = open(os.dup(session.link.fileno()), "rb", buffering=0)  # noqa: SIM115
+            handle = io.FileIO(os.dup(session.link.fileno()))
 
             def read(session: Session = session) -> None:
                 if not session.reader.read_now():
@@ -178,6 +187,11 @@ class AsyncPoolClient(BaseClient):
         if not handle.closed:
             loop.remove_reader(handle)
             handle.close()
+
+    def _forget_connection(self) -> None:
+        super()._forget_connection()
+        if self._attached:
+            self._handle.close()
 
     async def models(self) -> dict[str, ModelSpec]:
         return dict((await self._attach()).specs)
@@ -198,7 +212,8 @@ class AsyncPoolClient(BaseClient):
 
     async def close(self, wait: bool = True) -> None:
         try:
-            await asyncio.sleep(0)  # Lets the tasks that `submit` has just made begin.
+            if wait and self._deferred:
+                await asyncio.wait(self._deferred)
             if wait and self._session and not self._session.error:
                 with contextlib.suppress(PoolError):
                     session = await self._attach()

@@ -1,7 +1,6 @@
 """What the blocking and the asyncio client share: connecting, reconnecting, and checking a job."""
 
 import math
-import operator
 import os
 import threading
 import time
@@ -26,6 +25,7 @@ File = str | os.PathLike[str]
 
 MAP_WINDOW = 256
 MAP_BYTES = 160 << 20
+_NUMBERS = (float, int, np.floating, np.integer)
 
 
 class BaseClient:
@@ -45,6 +45,7 @@ class BaseClient:
         self._session: Session | None = None
         self._connecting = threading.Lock()
         self._is_closed = False
+        self._pool: object = None
         self._finalizer: weakref.finalize[..., BaseClient] | None = None
         _clients.add(self)
 
@@ -56,6 +57,8 @@ class BaseClient:
         """
         dtype = dtype_of(name_of(np.dtype(dtype)))
         shape = tuple(np.atleast_1d(shape).tolist())
+        if not all(type(size) is int and size >= 0 for size in shape):
+            raise InputError(f"a buffer's shape needs whole numbers, 0 or more, not {shape}")
         buffer = self._connect().new_buffer(math.prod(shape) * dtype.itemsize)
         return np.ndarray(shape, dtype, buffer)
 
@@ -81,9 +84,8 @@ class BaseClient:
         session = Session(where.text, link)
         if self._finalizer:
             self._finalizer.detach()
-        self._finalizer = weakref.finalize(
-            self, link.interrupt
-        )  # It takes no lock, so it is safe in any thread.
+        # `interrupt` takes no lock, so it is safe in whichever thread collects this client.
+        self._finalizer = weakref.finalize(self, link.interrupt)
         if not session.wait(lambda: session.is_greeted, time.monotonic() + CONNECT_SECONDS):
             session.end(
                 UnavailableError(f"cannot reach a pool at {where}: no answer in {CONNECT_SECONDS:g} s")
@@ -128,17 +130,15 @@ def encode(session: Session, batch: Any, model: str | None) -> Request:
 
 def deadline_after(timeout: float | None, priority: int) -> float:
     """Also checks the options that every job has."""
-    if priority and (
-        not isinstance(priority, int | np.integer) or abs(operator.index(priority)) > MAX_PRIORITY
-    ):
+    if priority != 0 and not (isinstance(priority, int | np.integer) and abs(int(priority)) <= MAX_PRIORITY):
         raise InputError(
             f"priority must be a whole number from -{MAX_PRIORITY} to {MAX_PRIORITY}, not {priority!r}"
         )
     if timeout is None:
         return NEVER
-    if not timeout >= 0:
+    if not (isinstance(timeout, _NUMBERS) and timeout >= 0):
         raise InputError(f"timeout must be a number of seconds, 0 or more, not {timeout!r}")
-    return time.monotonic() + float(timeout)
+    return time.monotonic() + float(timeout) if timeout < threading.TIMEOUT_MAX / 2 else NEVER
 
 
 def no_room() -> OverloadedError:

@@ -17,6 +17,7 @@ from trtpool.channel import Channel
 from trtpool.protocol import Message
 
 CONNECT_SECONDS = 3.0
+_REFUSED = "it refused the connection; check `key` and `server_key` against its `curve:` section"
 
 
 class UnixLink:
@@ -41,9 +42,11 @@ class UnixLink:
     def send(self, message: Message, attachment: io.FileIO | None = None) -> None:
         self._channel.send(self._pack(message), attachment)
 
-    def flush(self, wait: bool) -> None:
-        if not self._channel.flush() and wait:
+    def flush(self, wait: bool) -> bool:
+        """True once all is sent."""
+        if wait:
             self._channel.wait_until_sent(self.silence_seconds)
+        return self._channel.flush()
 
     def interrupt(self) -> None:
         """End the connection, and wake every thread that is polling it."""
@@ -76,8 +79,10 @@ class TcpLink:
             failures = zmq.EVENT_HANDSHAKE_FAILED_AUTH | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
             monitor = dealer.get_monitor_socket(failures | zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED)
             dealer.connect(address.text)
-        except BaseException:
+        except BaseException as error:
             self._context.destroy(linger=0)
+            if isinstance(error, zmq.ZMQError):
+                raise OSError(error.errno, zmq.strerror(error.errno)) from None
             raise
         self._outgoing: deque[list[Any]] = deque()
         self._incoming: deque[Message] = deque()
@@ -95,9 +100,10 @@ class TcpLink:
         header = msgpack.packb(message)
         self._outgoing.append([header] if attachment is None else [header, attachment])
 
-    def flush(self, wait: bool) -> None:
+    def flush(self, wait: bool) -> bool:
         if self._outgoing:
             self._to_send.ring()
+        return True
 
     def receive(self) -> list[Message]:
         self._to_receive.clear()
@@ -140,7 +146,7 @@ class TcpLink:
                     if recv_monitor_message(monitor)["event"] == zmq.EVENT_CLOSED:
                         reason = "nothing listens there"
                     elif not has_heard:
-                        reason = "it refused the connection; check `key` and `server_key` against its `curve:` section"
+                        reason = _REFUSED
                     return
                 self._to_send.clear()
                 while self._outgoing:

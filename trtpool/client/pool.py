@@ -9,17 +9,19 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from trtpool import errors, protocol
 from trtpool.channel import Channel
 from trtpool.client.aio import AsyncPoolClient
-from trtpool.client.base import File
+from trtpool.client.base import BaseClient, File
 from trtpool.client.blocking import PoolClient
 from trtpool.errors import ConfigError, UnavailableError
 
 if TYPE_CHECKING:
     from trtpool.config import PoolConfig
+
+Client = TypeVar("Client", bound=BaseClient)
 
 
 class Pool:
@@ -52,10 +54,15 @@ class Pool:
         return self.start()[1]
 
     def client(self) -> PoolClient:
-        return PoolClient(self.address)
+        return self._kept_alive_by(PoolClient(self.address))
 
     def async_client(self) -> AsyncPoolClient:
-        return AsyncPoolClient(self.address)
+        return self._kept_alive_by(AsyncPoolClient(self.address))
+
+    def _kept_alive_by(self, client: Client) -> Client:
+        """A pool that is collected shuts down, which must not happen to `Pool(config).client()`."""
+        client._pool = self
+        return client
 
     def close(self) -> None:
         """Finish the jobs in flight, and stop."""
@@ -110,9 +117,9 @@ class Pool:
 
         if isinstance(config, Mapping):
             config = parse(PoolConfig, config, Path(config.get("folder", "")).absolute())
-        settings = config.model_dump(mode="json", exclude_unset=True) | {
-            "folder": str(config.folder.absolute())
-        }
+        # In the file, an empty `image:` or `pad:` would turn that section on.
+        settings = config.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+        settings["folder"] = str(config.folder.absolute())
         file = cleanup.enter_context(tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".yaml"))  # noqa: SIM115
         yaml.safe_dump(settings, file, sort_keys=False)
         file.flush()

@@ -13,9 +13,13 @@ class Section(BaseModel):
 
 def _beside_config(path: Path, info: ValidationInfo) -> Path:
     folder: Path = info.context["folder"] if info.context else Path.cwd()
-    path = folder / path.expanduser()
-    if not path.exists():
-        raise ValueError(f"{path} does not exist (paths are relative to the config file)")
+    try:
+        path = folder / path.expanduser()
+        path.stat()
+    except FileNotFoundError:
+        raise ValueError(f"{path} does not exist (paths are relative to the config file)") from None
+    except (OSError, RuntimeError) as error:  # RuntimeError: ~name is no user.
+        raise ValueError(str(error)) from None
     return path
 
 

@@ -12,10 +12,16 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from trtpool.config.base import Section
-from trtpool.config.pool import PoolConfig
+from trtpool.config.model import HOOK_PATTERN
+from trtpool.config.pool import NAME_PATTERN, PoolConfig
 from trtpool.errors import ConfigError
 
 S = TypeVar("S", bound=Section)
+
+_PATTERNS = {
+    HOOK_PATTERN: "name a hook as module:function",
+    NAME_PATTERN: "a model's name has letters, digits and _, and after the first of those also . and -",
+}
 
 
 class _Loader(yaml.SafeLoader):
@@ -37,7 +43,7 @@ def load_config(path: str | PathLike[str]) -> PoolConfig:
     try:
         with file.open("rb") as stream:
             data = yaml.load(stream, _Loader)
-    except (OSError, yaml.YAMLError, RecursionError) as error:
+    except Exception as error:  # PyYAML lets ValueError and others through, for a date such as 2026-13-01.
         raise ConfigError(f"cannot read {file}: {error}") from None
     if not isinstance(data, dict):
         raise ConfigError(f"{file} needs a `models:` section, such as models: {{net: {{path: net.onnx}}}}")
@@ -59,7 +65,11 @@ def _explain(error: ErrorDetails) -> str:
     fix = error["msg"].removeprefix("Value error, ")
     if error["type"] == "missing":
         return f"{key}: this key is required"
-    if error["type"] == "extra_forbidden":
+    if error["type"] in ("model_type", "dict_type"):
+        fix = "this needs `key: value` lines indented below it"
+    elif error["type"] == "string_pattern_mismatch":
+        fix = _PATTERNS.get(error["ctx"]["pattern"], fix)
+    elif error["type"] == "extra_forbidden":
         close = difflib.get_close_matches(str(error["loc"][-1]), _known_keys(Section), n=1)
         fix = (
             f"unknown key; did you mean {close[0]!r}?"

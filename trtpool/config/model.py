@@ -8,12 +8,13 @@ from trtpool.config.base import Section
 from trtpool.config.build import BuildConfig
 from trtpool.config.vision import ImageConfig, PostprocessConfig
 
-Hook = Annotated[str, Field(pattern=r"^[\w.]+:[\w.]+$", description="module:function")]
+HOOK_PATTERN = r"^[\w.]+:[\w.]+$"
+Hook = Annotated[str, Field(pattern=HOOK_PATTERN)]
 
 
 class PadConfig(Section):
     lengths: tuple[PositiveInt, ...] = ()
-    values: dict[str, float] = {}
+    values: dict[str, float] = Field(default_factory=dict)
 
 
 class ModelConfig(BuildConfig):

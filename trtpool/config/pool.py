@@ -10,7 +10,9 @@ from trtpool.config.base import ExistingPath, Section
 from trtpool.config.gateway import GatewayConfig, check_endpoint
 from trtpool.config.model import ModelConfig
 
-ModelName = Annotated[str, Field(pattern=r"^\w[\w.-]*$", max_length=128)]
+NAME_PATTERN = r"^\w[\w.-]*$"
+ModelName = Annotated[str, Field(pattern=NAME_PATTERN, max_length=128)]
+SizeLimit = Annotated[ByteSize, Field(gt=0, le=1 << 40)]
 
 
 class CurveConfig(Section):
@@ -19,9 +21,9 @@ class CurveConfig(Section):
 
 
 class Limits(Section):
-    job_bytes: ByteSize = ByteSize(1 << 30)
-    client_jobs: PositiveInt = 1024
-    client_bytes: ByteSize = ByteSize(256 << 20)
+    job_bytes: SizeLimit = ByteSize(1 << 30)
+    client_jobs: Annotated[int, Field(gt=0, le=1_000_000)] = 1024
+    client_bytes: SizeLimit = ByteSize(256 << 20)
     clients: PositiveInt = 1024
     pinned_bytes: ByteSize = ByteSize(8 << 30)
 
@@ -53,7 +55,17 @@ class PoolConfig(Section):
     @field_validator("listen", mode="before")
     @classmethod
     def _one_or_several(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str) else value
+        return [value] if isinstance(value, str | int) else value
+
+    @field_validator("gateway", "limits", "timeouts", mode="before")
+    @classmethod
+    def _all_commented_out(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+    @field_validator("log", mode="before")
+    @classmethod
+    def _any_case(cls, value: Any) -> Any:
+        return value.lower() if isinstance(value, str) else value
 
     @field_validator("devices", mode="before")
     @classmethod
@@ -61,9 +73,9 @@ class PoolConfig(Section):
         if isinstance(value, str) and value.lower() in ("auto", "cpu"):
             return value.lower()
         numbers = [value] if type(value) is int else value
-        if isinstance(numbers, list | tuple) and all(type(n) is int and n >= 0 for n in numbers):
-            if numbers and len(set(numbers)) == len(numbers):
-                return numbers
+        valid = isinstance(numbers, list | tuple) and all(type(n) is int and n >= 0 for n in numbers)
+        if valid and 0 < len(numbers) == len(set(numbers)):
+            return numbers
         raise ValueError("use auto, cpu, or a list of distinct GPU numbers such as [0, 1]")
 
     @field_validator("listen")

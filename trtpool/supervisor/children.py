@@ -7,7 +7,8 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from multiprocessing import resource_tracker
 from typing import Any, Literal
 
 import msgpack
@@ -133,7 +134,7 @@ class Seat:
             target=_child_main, args=arguments, name=self.name
         )
         try:
-            with theirs:
+            with theirs, _ctrl_c_blocked():
                 process.start()
         except OSError as error:
             ours.close()
@@ -183,7 +184,7 @@ class Seat:
         self._hang_up()
         self._process.close()
         self._process = None
-        ending = f"exited with code {code}" if code >= 0 else f"was ended by {signal.Signals(-code).name}"
+        ending = _describe_exit(code)
         self.state = "waiting"
         if not self.is_wanted:
             log.info("%s %s", self.name, ending)
@@ -196,6 +197,24 @@ class Seat:
         self.on_exit()
 
 
+def _describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    names = {number.value: number.name for number in signal.Signals}  # Most real-time signals have none.
+    return f"was ended by {names.get(-code, f'signal {-code}')}"
+
+
+@contextlib.contextmanager
+def _ctrl_c_blocked() -> Iterator[None]:
+    """A child inherits this, and so is safe from the terminal until it has a session of its own."""
+    resource_tracker.ensure_running()  # Starting it would lift the block.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 def _child_main(
     connection: socket.socket,
     parent: int,
@@ -205,6 +224,8 @@ def _child_main(
 ) -> None:
     linux.die_with_parent(parent)
     os.setsid()  # Ctrl-C is for the supervisor, which lets its children finish their work.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     logs.configure(log_style)
     channel = Channel(connection)

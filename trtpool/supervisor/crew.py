@@ -42,7 +42,12 @@ class Crew:
     @property
     def start_error(self) -> PoolError | None:
         """At first, one failure is final: whatever it is will not go away by trying again."""
-        return None if self.is_started else next((seat.error for seat in self.seats if seat.error), None)
+        for seat in () if self.is_started else self.seats:
+            if type(seat.error) is PoolError:  # Such as "was ended by SIGKILL".
+                return PoolError(f"{seat.name}: {seat.error}")
+            if seat.error:
+                return seat.error
+        return None
 
     @property
     def has_worker(self) -> bool:

@@ -27,6 +27,7 @@ class Desk:
         self.limits = limits
         self.numbers = itertools.count(1)
         self._pool = pool
+        self._most_bytes = limits.client_bytes + 2 * limits.job_bytes
         self._unflushed: set[Peer] = set()
 
     def hear(self, peer: Peer, messages: list[Any]) -> None:
@@ -52,7 +53,8 @@ class Desk:
         try:
             if max(nbytes, result_bytes) > limits.job_bytes:
                 raise InputError(f"the job is larger than limits.job_bytes ({int(limits.job_bytes)})")
-            if len(peer.jobs) >= limits.client_jobs or peer.nbytes >= limits.client_bytes:
+            # A client's last job may pass its limit, and its threads' jobs may arrive in another order.
+            if len(peer.jobs) >= limits.client_jobs or peer.nbytes >= self._most_bytes:
                 raise OverloadedError("this client has more in flight than the pool's limits allow")
             crew = self._pool.open_crew()
             form = crew.forms.get(model, layout, nbytes)
@@ -153,6 +155,10 @@ class Desk:
                 peer.flush()
             except OSError:
                 self.see_off(peer)
+
+    @property
+    def is_flushed(self) -> bool:
+        return not any(peer.is_behind for peer in self.peers)
 
     def ping(self) -> None:
         """Shows clients that the pool is alive, and finds the TCP clients that are not."""

@@ -28,6 +28,8 @@ class Peer:
         self.nbytes = 0
         self.is_greeted = False
         self.is_gone = False
+        self.is_behind = False
+        """Replies wait here for it to read earlier ones."""
         self.outbox: list[bytes] = []
         self._site = site
         self._sizes: dict[int, int] = {}
@@ -48,9 +50,8 @@ class Peer:
 
     def measure(self, data: Any, result: Any) -> tuple[int, int]:
         """The sizes of a job's payload and of the room for its result."""
-        return len(data) if type(data) is bytes else self._check(data), 0 if result is None else self._check(
-            result
-        )
+        nbytes = len(data) if type(data) is bytes else self._check(data)
+        return nbytes, 0 if result is None else self._check(result)
 
     def place(self, data: Any, result: Any) -> tuple[bytes | Block, Block | None]:
         """The same two, as a worker can reach them."""

@@ -29,12 +29,13 @@ class Rota:
         self._asked: list[Done] = []
         """Reloads asked for since the one under way read the file."""
         self._failures_answered = 0
+        self._is_closing = False
 
     def reload(self, done: Done) -> None:
         self._asked.append(done)
 
     def tend(self, now: float) -> None:
-        if self._next is None and self.current.is_started:
+        if self._next is None and self.current.is_started and not self._is_closing:
             self._begin_reload()
         for crew in self.crews:
             for seat in crew.seats:
@@ -49,6 +50,7 @@ class Rota:
                 crew.stop()
             if all(seat.state == "stopped" for seat in crew.seats) and not crew.scheduler.finished:
                 self.crews.remove(crew)
+                crew.seats.clear()  # They refer back to it, and a full garbage collection is rare here.
         if error := self.current.hopeless():
             self.fail_waiting(error)
 
@@ -109,6 +111,7 @@ class Rota:
                 crew.scheduler.fail(job, error)
 
     def abandon_reloads(self) -> None:
+        self._is_closing = True
         self._next, self._waiting, self._asked = None, self._waiting + self._asked, []
         if self._waiting:
             self._report(UnavailableError("the pool is shutting down"))

@@ -27,7 +27,7 @@ def listen(path: Path, site: Site, desk: Desk, cleanup: contextlib.ExitStack) ->
     except Timeout:
         raise ConfigError(f"listen: another pool is already serving ipc://{path}") from None
     except OSError as error:
-        raise ConfigError(f"listen: cannot listen on ipc://{path}: {error.strerror}") from None
+        raise ConfigError(f"listen: cannot listen on ipc://{path}: {error.strerror or error}") from None
     cleanup.callback(path.unlink, missing_ok=True)
     server.listen(socket.SOMAXCONN)
     server.setblocking(False)
@@ -56,12 +56,11 @@ class UnixPeer(Peer):
         super().__init__(site, next(desk.numbers), desk.limits.job_bytes)
         self._desk, self._loop = desk, site.loop
         self._channel = Channel(connection, trusted=False)
-        self._is_behind = False
         self._loop.watch(connection.fileno(), self._on_event)
 
     def _on_event(self) -> None:
         try:
-            if self._is_behind:
+            if self.is_behind:
                 self._fall_behind(not self._channel.flush())
             else:
                 self._desk.hear(self, self._channel.receive())
@@ -78,12 +77,12 @@ class UnixPeer(Peer):
 
     def _fall_behind(self, behind: bool) -> None:
         """A client that does not read its replies is not listened to either, so they cannot pile up."""
-        if behind != self._is_behind:
-            self._is_behind = behind
+        if behind != self.is_behind:
+            self.is_behind = behind
             self._loop.wait_for(self._channel.fileno(), linux.WRITABLE if behind else linux.READABLE)
 
     def ping(self) -> None:
-        if not self._is_behind:
+        if not self.is_behind:
             super().ping()
 
     def take_file(self) -> io.FileIO:
