@@ -8,7 +8,7 @@ import numpy as np
 from trtpool.errors import BuildError
 from trtpool.tensors import Array, Tensors
 
-DEFAULT_TOLERANCE = {"fp16": 0.05, "int8": 0.25}
+DEFAULT_TOLERANCE = {"fp16": 0.05, "int8": 0.1}
 
 
 @dataclass(frozen=True)

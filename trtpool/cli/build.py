@@ -92,7 +92,7 @@ def _numbers(context: click.Context, option: click.Parameter, text: str | None) 
     "--keep-fp32", multiple=True, metavar="PATTERN", help="An operator type or node name to leave in FP32."
 )
 @click.option(
-    "--tolerance", type=float, help="The largest relative error.  [default: 0.05 for fp16, 0.25 for int8]"
+    "--tolerance", type=float, help="The largest relative error.  [default: 0.05 for fp16, 0.1 for int8]"
 )
 @click.option(
     "--config", type=existing_file, help="Take the settings from a pool's config; options override them."
