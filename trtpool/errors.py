@@ -63,4 +63,6 @@ def from_wire(kind: str, message: str) -> PoolError:
     return _KINDS.get(kind, PoolError)(message)
 
 
-_KINDS = {name: kind for name, kind in globals().copy().items() if isinstance(kind, type)}
+_KINDS: dict[str, type[PoolError]] = {
+    name: kind for name, kind in globals().copy().items() if isinstance(kind, type)
+}

@@ -6,8 +6,8 @@ from tests import models
 from tests.pool.serving import Served
 from trtpool import Pool
 
-ON_BOTH = "affine wide mean fixed single tokens rescale by_size types".split()
-CPU_ONLY = "quantized nonzero lookup".split()
+ON_BOTH = ["affine", "wide", "mean", "fixed", "single", "tokens", "rescale", "by_size", "types"]
+CPU_ONLY = ["quantized", "nonzero", "lookup"]
 
 
 @pytest.fixture(scope="session")

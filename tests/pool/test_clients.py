@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -222,6 +223,18 @@ def test_replies_are_read_while_a_send_waits(pool):
 
     threading.Thread(target=work, daemon=True).start()
     assert done.wait(15)
+
+
+def test_a_pause_in_map_does_not_time_out_finished_jobs(pool):
+    held, x = pool.hold(), rows(1000)
+
+    def jobs():
+        yield from [x] * 100
+        held.release()
+        time.sleep(3.5)
+
+    with PoolClient(pool.address) as client:
+        assert len(list(client.map(jobs(), model="m", timeout=3))) == 100
 
 
 def test_asyncio_time_outs_and_cancelling(pool, address):

@@ -6,7 +6,15 @@ from trtpool import ConfigError, PoolClient
 from trtpool.config import load_config
 
 MODELS = "models: {net: {path: net.onnx}}\n"
-CLEAN = "# Modèles\ndevices: cpu\nlog: json\nlimits:\n  job_bytes: 64MiB\nmodels:\n  réseau:\n    path: net.onnx\n"
+CLEAN = """# Modèles
+devices: cpu
+log: json
+limits:
+  job_bytes: 64MiB
+models:
+  réseau:
+    path: net.onnx
+"""
 
 
 @pytest.fixture

@@ -13,12 +13,13 @@ from trtpool.supervisor.jobs import Form, Job, Station
 from trtpool.supervisor.scheduler import MAX_STRIKES, Scheduler
 
 SIZES = {"split": (1, 2, 4, 8), "merged": (1, 2, 3, 4), "alone": (1,)}
+KEYS = [("a", 0), ("b", 0), ("padded", 32), ("padded", 64)]
 PICK = st.integers(0, 99)
 
 _ids = itertools.count()
 
 
-def make_job(model="split", rows=1, client=0, key=0, now=0.0, deadline=None, priority=0):
+def make_job(model="split", rows=1, client=0, key=KEYS[0], now=0.0, deadline=None, priority=0):
     limit = 0 if model == "alone" else SIZES[model][-1]
     form = Form(model, key, rows if limit else 1, limit, split=model == "split")
     return Job(client, next(_ids), form, (), now, deadline, priority)
@@ -51,7 +52,7 @@ class Machine(RuleBasedStateMachine):
         model=st.sampled_from(list(SIZES)),
         rows=st.lists(st.integers(1, 20), min_size=1, max_size=4),
         client=st.integers(0, 2),
-        key=st.integers(0, 1),
+        key=st.sampled_from(KEYS),
         timeout=st.none() | st.sampled_from([0, 0.5, 3]),
         priority=st.integers(-1, 1),
         is_poison=st.integers(0, 7).map(lambda n: n == 7),
@@ -71,7 +72,7 @@ class Machine(RuleBasedStateMachine):
             self.held.append((station, batch))
             forms = [part.job.form for part in batch.parts]
             assert station.open
-            assert {(form.model, form.key) for form in forms} == {(batch.model, forms[0].key)}
+            assert {(form.model, form.key[0]) for form in forms} == {(batch.model, forms[0].key[0])}
             assert batch.rows == sum(part.rows for part in batch.parts)
             assert batch.rows <= forms[0].limit or (len(forms) == 1 and not forms[0].split)
             for part in batch.parts:
@@ -122,13 +123,18 @@ class Machine(RuleBasedStateMachine):
     def replace_a_worker(self, credits):
         self.scheduler.stations.append(make_station(credits))
 
-    @precondition(lambda self: not self.scheduler.stations)
+    @precondition(lambda self: any(job.results for job in self.scheduler.waiting()))
     @rule()
-    def hand_over(self):
+    def lose_every_worker_after_a_reload(self):
+        for station in list(self.scheduler.stations):
+            self.bury(station)
+        self.jobs_end_once_and_only_when_no_worker_holds_them()
         old, self.scheduler = self.scheduler, Scheduler(SIZES)
         for job in old.evacuate():
             self.scheduler.submit(job)
+            assert not job.results, "rows from the old model would be mixed with the new one's"
         assert old.is_idle
+        self.replace_a_worker(2)
 
     @invariant()
     def jobs_end_once_and_only_when_no_worker_holds_them(self):
@@ -176,7 +182,7 @@ class Machine(RuleBasedStateMachine):
 
 
 TestMachine = Machine.TestCase
-TestMachine.settings = settings(max_examples=100, stateful_step_count=50)
+TestMachine.settings = settings(max_examples=200, stateful_step_count=50)
 
 
 def batches_of(jobs, stations=1, credits=1):
@@ -185,13 +191,12 @@ def batches_of(jobs, stations=1, credits=1):
     scheduler.stations += [make_station(credits) for _ in range(stations)]
     for job in jobs:
         scheduler.submit(job)
-    for done in itertools.count():
-        started += scheduler.dispatch(0.0)
-        if done == len(started):
-            assert len(scheduler.finished) == len(jobs)
-            return started
-        station, batch = started[done]
+    started += scheduler.dispatch(0.0)
+    for station, batch in started:  # The list grows as it is read.
         scheduler.complete(station, batch, [None] * len(batch.parts), 0.0)
+        started += scheduler.dispatch(0.0)
+    assert len(scheduler.finished) == len(jobs)
+    return started
 
 
 def order_of(jobs):
@@ -199,7 +204,7 @@ def order_of(jobs):
 
 
 def test_a_greedy_client_cannot_starve_another():
-    for model, key in itertools.product(SIZES, (0, 1)):
+    for model, key in itertools.product(SIZES, KEYS):
         greedy = [make_job(model, client="greedy") for _ in range(500)]
         modest = make_job(model, client="modest", key=key)
         order = order_of([*greedy, modest])

@@ -82,7 +82,7 @@ class TcpLink:
         except BaseException as error:
             self._context.destroy(linger=0)
             if isinstance(error, zmq.ZMQError):
-                raise OSError(error.errno, zmq.strerror(error.errno)) from None
+                raise OSError(error.errno, error.strerror) from None
             raise
         self._outgoing: deque[list[Any]] = deque()
         self._incoming: deque[Message] = deque()

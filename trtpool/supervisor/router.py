@@ -14,9 +14,9 @@ from trtpool.arena import Arena
 from trtpool.config.pool import CurveConfig
 from trtpool.errors import ConfigError, PoolError, ProtocolError
 from trtpool.protocol import Block
+from trtpool.spin import has_message
 from trtpool.supervisor.desk import Desk
 from trtpool.supervisor.jobs import Job
-from trtpool.spin import has_message
 from trtpool.supervisor.peers import Peer
 from trtpool.supervisor.site import Site
 from trtpool.tensors import parse_layout
@@ -66,7 +66,7 @@ class Router:
         try:
             self.socket.bind(address.text.replace("//localhost:", "//127.0.0.1:"))
         except zmq.ZMQError as error:
-            raise ConfigError(f"listen: cannot listen on {address}: {zmq.strerror(error.errno)}") from None
+            raise ConfigError(f"listen: cannot listen on {address}: {error.strerror}") from None
         return self.socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
     def read(self) -> bool:
