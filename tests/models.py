@@ -16,12 +16,14 @@ GRAPHS = {
     "single": """(float[1,6] x) => (float[1,6] y, float[1,1] total) <int64[1] axes = {1}> {
         y = Neg(x)
         total = ReduceSum(x, axes) }""",
-    "tokens": """(int64[N,L] ids, int32[N,L] mask) => (float[N,L] each, float[N] total) <int64[1] axes = {1}> {
+    "tokens": """(int64[N,L] ids, int32[N,L] mask) => (float[N,L] each, float[N] total)
+        <int64[1] axes = {1}> {
         a = Cast<to=1>(ids)
         b = Cast<to=1>(mask)
         each = Mul(a, b)
         total = ReduceSum<keepdims=0>(each, axes) }""",
-    "unmasked": """(float[N,L] x) => (float[N] y) <int64[1] axes = {1}> { y = ReduceMean<keepdims=0>(x, axes) }""",
+    "unmasked": """(float[N,L] x) => (float[N] y) <int64[1] axes = {1}> {
+        y = ReduceMean<keepdims=0>(x, axes) }""",
     "rescale": """(float[N,4] x) => (float[N,4] y) <float ten = {10}, float scale = {255}> {
         top = ReduceMax<keepdims=0>(x)
         large = Greater(top, ten)
@@ -35,8 +37,10 @@ GRAPHS = {
         rows = Shape<end=1>(x)
         count = Cast<to=1>(rows)
         y = Div(x, count) }""",
-    "lookup": """(int64[N] index) => (float[N] y) <float[3] table = {10, 20, 30}> { y = Gather(table, index) }""",
-    "types": """(bool[N,2] flag, float16[N,2] half, bfloat16[N,2] brain) => (bool[N,2] f, float16[N,2] h, bfloat16[N,2] b) {
+    "lookup": """(int64[N] index) => (float[N] y) <float[3] table = {10, 20, 30}> {
+        y = Gather(table, index) }""",
+    "types": """(bool[N,2] flag, float16[N,2] half, bfloat16[N,2] brain)
+        => (bool[N,2] f, float16[N,2] h, bfloat16[N,2] b) {
         f = Not(flag)
         h = Neg(half)
         b = Identity(brain) }""",

@@ -23,7 +23,7 @@ def write_tensors(layout: Layout, tensors: Tensors, buffer: Any) -> None:
 
 
 def picture_layout(name: str, count: int) -> Layout:
-    """Pictures travel behind a table of (offset, height, width, channels); a file is (offset, bytes, 0, 0)."""
+    """Pictures follow a table of (offset, height, width, channels); a file is (offset, bytes, 0, 0)."""
     return layout_of(((name, "int64", (count, _PICTURE_COLUMNS)),))
 
 

@@ -101,7 +101,7 @@ class ModelSpec:
             raise InputError(f"model {self.name!r} takes the inputs {expected}, but got {list(names)}")
 
     def check_shapes(self, shapes: Mapping[str, Shape]) -> int:
-        """Raise InputError unless the job fits. Returns how many such rows a batch holds; 0 if it runs alone."""
+        """Raise InputError unless the job fits. Returns the most such rows in a batch; 0 if run alone."""
         self.check_names(shapes)
         for spec in self.inputs:
             if len(shapes[spec.name]) != len(spec.shape):

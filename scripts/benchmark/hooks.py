@@ -17,7 +17,6 @@ SUMMED_RATES = {
 }
 
 
-
 class _Device:
     """Like a GPU, it runs what its lanes have queued back to back."""
 

@@ -124,7 +124,9 @@ def test_float64_and_strided_arrays_are_converted(client):
 
 def test_integers_are_widened_but_never_wrapped(client):
     job = tokens(2, 5)
-    result = client.infer({"mask": job["mask"].astype(np.int64), "ids": job["ids"].astype(np.int32)}, model="tokens")
+    result = client.infer(
+        {"mask": job["mask"].astype(np.int64), "ids": job["ids"].astype(np.int32)}, model="tokens"
+    )
     assert_array_equal(result["each"], job["ids"])
     with pytest.raises(InputError, match=f"'mask'.*{2**40}"):
         client.infer({**job, "mask": np.full((2, 5), 2**40)}, model="tokens")
@@ -185,7 +187,9 @@ def test_bool_half_and_rounded_bfloat16(client):
 
 def test_names_with_dots_or_only_digits(client):
     job = tokens(2, 3)
-    assert_array_equal(client.infer({"input.1": job["ids"], 437: job["mask"]}, model="odd_names")["each"], job["ids"])
+    assert_array_equal(
+        client.infer({"input.1": job["ids"], 437: job["mask"]}, model="odd_names")["each"], job["ids"]
+    )
 
 
 @pytest.mark.parametrize("model", ["tokens", "padded"])

@@ -61,7 +61,7 @@ class CudaDevice:
         try:
             cuda.init()
             device = cuda.Device(self._number)
-            self._context = device.make_context(getattr(cuda.ctx_flags, __import__("os").environ.get("X_SCHED", "SCHED_YIELD")))
+            self._context = device.make_context(cuda.ctx_flags.SCHED_YIELD)
         except cuda.Error as error:
             raise DeviceError(f"cannot open GPU {self._number}: {error}; run `trtpool doctor`") from None
         self._context.pop()  # make_context pushed it, and PyCUDA aborts at exit over a pushed context.
@@ -129,7 +129,7 @@ class PinnedBuffer(DeviceBuffer):
 
     def _allocate(self, nbytes: int) -> int:
         address = int(check(cu.cuMemHostAlloc(nbytes, 0)))
-        self.array = np.frombuffer((ctypes.c_char * nbytes).from_address(address), np.uint8)
+        self.array = np.ctypeslib.as_array((ctypes.c_uint8 * nbytes).from_address(address))
         return address
 
     def _free(self) -> None:

@@ -153,7 +153,9 @@ class Contexts:
         config = self._engine.create_runtime_config()
         config.set_execution_context_allocation_strategy(own_memory)
         config.set_runtime_cache(self._kernels)
-        config.dynamic_shapes_kernel_specialization_strategy = strategies.EAGER if for_graph else strategies.LAZY
+        config.dynamic_shapes_kernel_specialization_strategy = (
+            strategies.EAGER if for_graph else strategies.LAZY
+        )
         self._configs.append(config)  # It must outlive the context.
         return self._engine.create_execution_context(config)
 

@@ -12,6 +12,7 @@ from typing import Any
 from trtpool.backends.base import Timing
 from trtpool.backends.cuda import CudaDevice, check, cu
 
+X_LATE = int(__import__("os").environ.get("X_LATE", 0))
 _SIGNATURES = {
     "cuEventElapsedTime": (c_void_p, c_void_p, c_void_p),
     "cuEventRecord": (c_void_p, c_void_p),
@@ -66,6 +67,11 @@ class Stream:
 
     def mark(self, moment: int) -> None:
         _check(self._driver.cuEventRecord(self._marks[moment], self.handle))
+
+    def before_download(self) -> None:
+        """Streams share the GPU's copy queues, so a copy that waits for a model there holds up others."""
+        if self._waiting and X_LATE:
+            self.wait()
 
     def wait(self) -> None:
         """A thread that sleeps here wakes late. A lone batch always spins, since the GPU would sit idle."""

@@ -32,7 +32,7 @@ def read_plan(path: Path) -> memoryview:
     except OSError as error:
         raise EngineError(f"cannot read {path}: {error.strerror}") from None
     end = 4 + int.from_bytes(data[:4], "little")
-    return data[end:] if data[4:5] == b"{" and data[end - 1 : end] == b"}" else data
+    return data[end:] if bytes(data[4:5]) + bytes(data[end - 1 : end]) == b"{}" else data
 
 
 class TensorRTEngine:
@@ -46,7 +46,7 @@ class TensorRTEngine:
         self.backend = flavour.describe()
         self._runtime = trt.Runtime(log.logger)
         data = read_plan(plan)
-        self.engine = self._runtime.deserialize_cuda_engine(data) if data else None
+        self.engine: Any = self._runtime.deserialize_cuda_engine(data) if data else None
         if self.engine is None:
             raise EngineError(
                 f"{self.backend} cannot load {plan}: {log.reason() if data else 'the file is empty'}. "

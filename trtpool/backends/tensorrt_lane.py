@@ -74,6 +74,7 @@ class TensorRTLane:
     def fetch(self) -> Tensors:
         layout = layout_of(tuple([(name, self._dtypes[name], s) for name, s in self._outputs.items()]))
         self._results.reserve(layout.nbytes)
+        self._stream.before_download()
         for field in layout.fields:
             source = self._bindings.buffers[field.name].address
             nbytes = self._bindings.nbytes(field.name, field.shape)
@@ -87,6 +88,7 @@ class TensorRTLane:
         if total < STAGE_BELOW * sum(map(len, targets.values())):
             scatter(self.fetch(), targets)
             return
+        self._stream.before_download()
         for name, pieces in targets.items():
             source, row_shape = self._bindings.buffers[name].address, self._outputs[name][1:]
             row_bytes = self._bindings.nbytes(name, row_shape)

@@ -9,7 +9,19 @@ import click
 from trtpool import __version__
 from trtpool.errors import PoolError
 
-COMMANDS = ["serve", "status", "reload", "infer", "bench", "export", "build", "inspect", "cache", "doctor", "keygen"]
+COMMANDS = [
+    "serve",
+    "status",
+    "reload",
+    "infer",
+    "bench",
+    "export",
+    "build",
+    "inspect",
+    "cache",
+    "doctor",
+    "keygen",
+]
 
 
 class _Commands(click.Group):

@@ -1,6 +1,7 @@
 """PoolClient."""
 
 import contextlib
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
@@ -51,7 +52,7 @@ class PoolClient(BaseClient):
         priority: int = 0,
         window: int | None = None,
     ) -> Iterator[Tensors]:
-        """Each batch's result, in order, with at most `window` jobs in flight. Stopping early cancels them."""
+        """The results in order, with at most `window` jobs in flight. Stopping early cancels those."""
         futures: deque[Future[Tensors]] = deque()
         try:
             for batch in batches:
@@ -83,7 +84,8 @@ class PoolClient(BaseClient):
             future.settle(empty.views(bytearray()))
         else:
             while not session.try_submit(request, future.call, int(priority)):
-                if not session.wait(session.has_room, deadline):
+                # Another thread may take the room first, so only the clock says that the time is up.
+                if not session.wait(session.has_room, deadline) and time.monotonic() >= deadline:
                     raise no_room()
         return future, request
 

@@ -41,7 +41,9 @@ class JobFuture(Future[Any]):
         if (call := self.call) is None:
             return timeout
         deadline = NEVER if timeout is None else time.monotonic() + timeout
-        self._session.reader.lead(lambda: self.call is None, min(deadline, call.deadline), may_spin=len(self._session.calls) == 1)
+        self._session.reader.lead(
+            lambda: self.call is None, min(deadline, call.deadline), may_spin=len(self._session.calls) == 1
+        )
         if self.call:
             self._session.watch(call)
         return None if timeout is None else deadline - time.monotonic()

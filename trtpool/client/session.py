@@ -201,7 +201,12 @@ class Session:
             try:
                 while self._unsent:
                     self.link.send(*self._unsent.popleft())
-                self.link.flush(wait)
+                if not self.link.flush(wait=False) and wait:
+                    self.reader.need(1)  # The pool reads on only once its replies have been read.
+                    try:
+                        self.link.flush(wait=True)
+                    finally:
+                        self.reader.need(-1)
             finally:
                 self._sending.release()
         except (OSError, ValueError) as error:  # ValueError: the descriptor is closed.

@@ -11,11 +11,11 @@ from trtpool import linux
 class Loop:
     def __init__(self) -> None:
         self._poller = linux.Poller()
-        self._handlers: dict[int, Callable[[], None]] = {}
+        self._handlers: dict[int, Callable[[], object]] = {}
         self.signals: list[int] = []
         """Handlers only note a signal here; the main loop acts on it."""
 
-    def watch(self, descriptor: int, handler: Callable[[], None]) -> None:
+    def watch(self, descriptor: int, handler: Callable[[], object]) -> None:
         self._handlers[descriptor] = handler
         self._poller.register(descriptor, linux.READABLE)
 

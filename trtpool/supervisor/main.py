@@ -43,7 +43,7 @@ class Supervisor:
         self._router: Router | None = None
 
     def run(self, on_ready: Callable[[dict[str, Any]], None]) -> None:
-        """Returns after SIGTERM or SIGINT, once the accepted jobs are done. Raises if the pool cannot start."""
+        """Returns after SIGTERM or SIGINT, once accepted jobs are done. Raises if it cannot start."""
         logs.configure(self._config.log)
         linux.allow_many_files()
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Or NumPy starts a thread per core in each child.
@@ -162,7 +162,7 @@ class Supervisor:
             gateway.stop(self._drain_until - time.monotonic())
         wait(lambda: all(gateway.state == "stopped" for gateway in self._gateways))
         self._refusal = UnavailableError("the pool is shutting down")
-        wait(lambda: all(crew.scheduler.is_idle for crew in self._rota.crews))
+        wait(lambda: all(crew.scheduler.is_idle for crew in self._rota.crews) and self.desk.is_flushed)
         self._rota.fail_waiting(UnavailableError("the pool shut down before the job ran; see timeouts.drain"))
 
     def _stop_children(self) -> None:

@@ -1,6 +1,7 @@
 """Which rows run where, and what happens when that goes wrong. Plain data: no sockets, no clock."""
 
 import bisect
+import itertools
 import os
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -36,7 +37,7 @@ class Scheduler:
         return not queued and not any(station.batches for station in self.stations)
 
     def waiting(self) -> set[Job]:
-        return {part.job for parts in (self._suspects, *self._backlogs.values()) for part in parts}
+        return {part.job for part in itertools.chain(self._suspects, *self._backlogs.values())}
 
     def submit(self, job: Job) -> None:
         job.scheduler = self

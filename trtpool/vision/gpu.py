@@ -32,7 +32,7 @@ class GpuPreprocessor:
 
     def __init__(self, recipe: Recipe, stream: int) -> None:
         self._recipe, self._lane_stream = recipe, stream
-        # nvJPEG launches a small kernel per picture. At normal priority each waits behind other lanes' models.
+        # nvJPEG launches a kernel per picture. At normal priority each waits behind other lanes' models.
         self._stream = Stream(urgent=True).handle if not __import__("os").environ.get("X_NOPRE") else stream
         self._filled = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
         self._kernel = Kernel("resize", **resize_macros(recipe))

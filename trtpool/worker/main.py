@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import heapq
-import os
 import queue
 import sys
 import threading
@@ -105,7 +104,8 @@ class Worker:
                 model.save_kernels()
 
     def _load(self) -> None:
-        orders, footprints = self._orders, {}
+        orders = self._orders
+        footprints: dict[str, float] = {}
         for name, config in orders.config.models.items():
             urgent = len(orders.config.models) > 1
             try:

@@ -24,7 +24,9 @@ class Segments:
     which batches use only once it is ready.
     """
 
-    def __init__(self, device: "CudaDevice | None", budget: int, on_error: Callable[[BaseException], None]) -> None:
+    def __init__(
+        self, device: "CudaDevice | None", budget: int, on_error: Callable[[BaseException], None]
+    ) -> None:
         self._device, self._budget, self._on_error = device, budget, on_error
         self._unused: dict[int, io.FileIO] = {}
         self._mapped: dict[int, memoryview] = {}

@@ -1,7 +1,6 @@
 """Load one model on this worker's device, decide how it may be batched, and warm its lanes."""
 
 import contextlib
-import os
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -37,7 +36,7 @@ class Model:
         urgent: bool,
         known: Verdict | None,
     ) -> None:
-        """With `urgent`, the first lane outranks other models' extra lanes, so none can crowd this one out."""
+        """With `urgent`, the first lane outranks other models' extra lanes, which cannot crowd it out."""
         self._config, self._gpu = config, gpu
         self._engine, inputs, outputs, doubt = _open_gpu(config, gpu) if gpu else _open_cpu(config, threads)
         self._has_stages = any((config.image, config.postprocess, config.before, config.after))
@@ -160,7 +159,7 @@ def _has_rows(inputs: tuple[TensorSpec, ...]) -> bool:
 def _steps(largest: int, fine: bool) -> list[int]:
     """1, 2, 4, 8, 16... and, if `fine`, 12, 24, 48... Each costs a CUDA graph, and saves padding."""
     powers = [1 << n for n in range(largest.bit_length())]
-    halfway = [power * 3 // 2 for power in powers if fine and power >= int(os.environ.get("X_FINE", 8))]
+    halfway = [power * 3 // 2 for power in powers if fine and power >= 8]
     return [size for size in (*powers, *halfway) if size < largest] + [largest]
 
 
