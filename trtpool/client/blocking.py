@@ -57,7 +57,8 @@ class PoolClient(BaseClient):
         try:
             for batch in batches:
                 try:
-                    future, request = self._submit(batch, model, timeout, priority, is_watched=False)
+                    # With a time-out, a result that lay unread while the caller was busy would count as late.
+                    future, request = self._submit(batch, model, timeout, priority, timeout is not None)
                 except PoolError:
                     while futures:  # The results before a bad batch come before its error.
                         yield futures.popleft().result()
