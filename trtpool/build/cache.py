@@ -21,7 +21,7 @@ from trtpool.backends import flavour
 from trtpool.backends.driver import Gpu
 from trtpool.errors import EngineError
 
-FORMAT = 2
+FORMAT = 1
 """Raise this when the layout of an entry changes, or when the same settings give another engine."""
 
 _KEY_LENGTH = 32
