@@ -130,7 +130,7 @@ class Machine(RuleBasedStateMachine):
             self.bury(station)
         self.jobs_end_once_and_only_when_no_worker_holds_them()
         old, self.scheduler = self.scheduler, Scheduler(SIZES)
-        for job in old.evacuate():
+        for job in sorted(old.evacuate(), key=lambda job: job.id):  # Ties come in no repeatable order.
             self.scheduler.submit(job)
             assert not job.results, "rows from the old model would be mixed with the new one's"
         assert old.is_idle
