@@ -1,4 +1,4 @@
-# Photos in, the five likeliest ImageNet classes out. Needs: pip install 'trtpool[export]'
+# Photos in, the five likeliest ImageNet classes out. Needs: pip install '.[export]'
 #
 #   trtpool export timm:resnet50.a1_in1k -o configs/resnet50.onnx
 #   python -c "import timm; print(*timm.data.ImageNetInfo().label_descriptions(), sep='\n')" > configs/imagenet.txt

@@ -1,4 +1,4 @@
-# Photos in, boxes in each photo's own pixels out. Needs: pip install 'trtpool[export]' transformers
+# Photos in, boxes in each photo's own pixels out. Needs: pip install '.[export]' transformers
 #
 #   hf download facebook/detr-resnet-50 config.json --local-dir configs/detr
 #   echo "import transformers as t; model = t.DetrForObjectDetection.from_pretrained('facebook/detr-resnet-50')" > detr.py

@@ -1,4 +1,4 @@
-# A pool that Triton's clients, curl and Prometheus can reach. Needs: pip install 'trtpool[gateway]'
+# A pool that Triton's clients, curl and Prometheus can reach. Needs: pip install '.[gateway]'
 #
 #   trtpool export timm:resnet18.a1_in1k -o configs/resnet18.onnx
 #   trtpool serve --config configs/gateway.yaml

@@ -1,4 +1,4 @@
-# Photos in, a class for every pixel out. Needs: pip install 'trtpool[export]'
+# Photos in, a class for every pixel out. Needs: pip install '.[export]'
 #
 #   trtpool export torchvision:lraspp_mobilenet_v3_large --input-shape 1x3x520x520 -o configs/lraspp.onnx
 #   trtpool infer --config configs/segment.yaml photos/ --output masks.jsonl --draw drawn/

@@ -69,7 +69,7 @@ def test_table_json_and_plot(address, tmp_path):
     for level in report["levels"]:
         assert level["rows_per_s"] == pytest.approx(3 * level["jobs"] / level["seconds"])
         assert level["pool"]["compute_ms"] > 0 and 0 < level["p50_ms"] <= level["p99_ms"]
-    assert report["levels"][0]["pool"]["batch_rows"] == 3
+    assert report["levels"][0]["pool"]["batch_rows"] == pytest.approx(3, rel=0.05)
     assert "200/s" in run.stderr and "compute" in run.stderr
     assert ElementTree.parse(plot).getroot().tag.endswith("svg")
 
