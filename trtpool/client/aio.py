@@ -12,8 +12,9 @@ from typing import Any, Self
 
 from trtpool import protocol
 from trtpool.client.base import BaseClient, File, deadline_after, encode, map_window, no_room
+from trtpool.client.ledger import NEVER, Call
 from trtpool.client.request import Request, snapshot
-from trtpool.client.session import NEVER, Call, Session
+from trtpool.client.session import Session
 from trtpool.errors import PoolError, UnavailableError
 from trtpool.spec import ModelSpec
 from trtpool.tensors import Tensors

@@ -13,9 +13,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from trtpool import address as addresses
+from trtpool.client.ledger import NEVER
 from trtpool.client.links import CONNECT_SECONDS, TcpLink, UnixLink
 from trtpool.client.request import Request
-from trtpool.client.session import NEVER, Session
+from trtpool.client.session import Session
 from trtpool.errors import ConfigError, InputError, OverloadedError, UnavailableError
 from trtpool.protocol import MAX_PRIORITY
 from trtpool.spec import find_model

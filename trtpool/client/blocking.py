@@ -10,8 +10,8 @@ from typing import Any, Self
 from trtpool import protocol
 from trtpool.client.base import BaseClient, deadline_after, encode, map_window, no_room
 from trtpool.client.future import JobFuture
+from trtpool.client.ledger import NEVER
 from trtpool.client.request import Request
-from trtpool.client.session import NEVER
 from trtpool.errors import PoolError
 from trtpool.spec import ModelSpec
 from trtpool.tensors import Tensors

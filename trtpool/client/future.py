@@ -9,7 +9,8 @@ from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
-from trtpool.client.session import NEVER, Call, Session
+from trtpool.client.ledger import NEVER, Call
+from trtpool.client.session import Session
 from trtpool.errors import PoolError
 from trtpool.logs import log
 
@@ -42,7 +43,9 @@ class JobFuture(Future[Any]):
             return timeout
         deadline = NEVER if timeout is None else time.monotonic() + timeout
         self._session.reader.lead(
-            lambda: self.call is None, min(deadline, call.deadline), may_spin=len(self._session.calls) == 1
+            lambda: self.call is None,
+            min(deadline, call.deadline),
+            may_spin=len(self._session.ledger.calls) == 1,
         )
         if self.call:
             self._session.watch(call)

@@ -16,7 +16,7 @@ from trtpool.errors import OverloadedError
 from trtpool.spin import has_message
 from trtpool.supervisor.loop import Loop
 from trtpool.supervisor.stats import Stats
-from trtpool.worker.main import sink_address
+from trtpool.worker.orders import sink_address
 
 if TYPE_CHECKING:
     from trtpool.supervisor.workers import WorkerSeat

@@ -13,7 +13,8 @@ from trtpool.errors import ConfigError
 from trtpool.spec import ModelSpec
 from trtpool.supervisor.children import Seat
 from trtpool.supervisor.jobs import Batch, Station
-from trtpool.worker.main import Orders, work
+from trtpool.worker.main import work
+from trtpool.worker.orders import Orders
 
 if TYPE_CHECKING:
     from trtpool.supervisor.crew import Crew

@@ -8,8 +8,6 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgpack
@@ -17,47 +15,15 @@ import zmq
 
 from trtpool import linux, protocol, spin
 from trtpool.backends.base import Device
-from trtpool.backends.driver import Gpu
 from trtpool.channel import Channel
-from trtpool.config import PoolConfig
-from trtpool.errors import DeviceError, PoolError
-from trtpool.logs import log
+from trtpool.errors import PoolError
+from trtpool.worker.loading import load_models
 from trtpool.worker.memory import Segments
-from trtpool.worker.model import Model, Verdict
+from trtpool.worker.model import Model
+from trtpool.worker.orders import Orders, sink_address
 
 if TYPE_CHECKING:
     from trtpool.backends.cuda import CudaDevice
-
-GPU_LANES = 4
-CPU_LANES = 2
-SPARE_GPU_MEMORY = 0.1
-
-
-@dataclass(frozen=True)
-class Orders:
-    number: int
-    config: PoolConfig
-    gpu: Gpu | None
-    threads: int
-    verdicts: dict[str, Verdict]
-    folder: Path
-    """Where the sockets are."""
-
-    @property
-    def credits(self) -> int:
-        return self.config.lanes or (GPU_LANES if self.gpu else CPU_LANES)
-
-    @property
-    def slots(self) -> int:
-        """The most batches the worker can hold: its credits all on one model, and one for each other."""
-        return self.credits + len(self.config.models) - 1
-
-    def slot_path(self, slot: int) -> Path:
-        return self.folder / f"{self.number}.{slot}"
-
-
-def sink_address(folder: Path) -> str:
-    return f"ipc://{folder}/sink"
 
 
 def work(channel: Channel, orders: Orders) -> None:
@@ -91,7 +57,8 @@ class Worker:
     def run(self) -> None:
         threading.Thread(target=self._guard, args=(self._obey,), daemon=True).start()
         with self._device.active():
-            self._load()
+            self._models = load_models(self._orders, self._free_memory)
+        self._free_lanes = {name: list(range(len(model.runners))) for name, model in self._models.items()}
         gc.freeze()  # A full collection over every imported module would show in the latency.
         with self._slots_serving():
             specs = [model.spec.to_wire() for model in self._models.values()]
@@ -102,43 +69,6 @@ class Worker:
         with self._device.active():
             for model in self._models.values():
                 model.save_kernels()
-
-    def _load(self) -> None:
-        orders = self._orders
-        footprints: dict[str, float] = {}
-        for name, config in orders.config.models.items():
-            urgent = len(orders.config.models) > 1
-            try:
-                self._models[name] = Model(
-                    name, config, orders.gpu, orders.threads, urgent, orders.verdicts.get(name)
-                )
-            except PoolError as error:
-                raise type(error)(f"model {name!r}: {error}") from None
-
-        spare = SPARE_GPU_MEMORY * orders.gpu.memory if orders.gpu else 0
-        for _ in range(orders.credits - 1):
-            for name, model in self._models.items():
-                free = self._free_memory()
-                if free - footprints.setdefault(name, 0.0) >= spare:
-                    footprints[name] = self._add_lane(model, free)
-        for name, model in self._models.items():
-            self._free_lanes[name] = list(range(len(model.runners)))
-            if len(model.runners) < orders.credits:
-                log.warning(
-                    "GPU memory is short: model %r gets %d of %d lanes",
-                    name,
-                    len(model.runners),
-                    orders.credits,
-                )
-
-    def _add_lane(self, model: Model, free: float) -> float:
-        """Returns the memory that another such lane would take."""
-        try:
-            model.add_lane()
-        except DeviceError:
-            self._free_memory()  # Raises if the error was fatal; otherwise memory ran out.
-            return float("inf")
-        return free - self._free_memory()
 
     def _free_memory(self) -> float:
         return self._cuda.free_memory() if self._cuda else 0
@@ -159,9 +89,8 @@ class Worker:
             yield
         except BaseException as error:
             # Other lanes may be stuck for good. Told first, the supervisor kills what does not end.
-            self._tell(
-                (protocol.BROKEN, "PoolError", str(error) if isinstance(error, PoolError) else repr(error))
-            )
+            reason = str(error) if isinstance(error, PoolError) else repr(error)
+            self._tell((protocol.BROKEN, PoolError.__name__, reason))
             raise
         finally:
             context.term()  # Ends each slot's recv, and returns when they have closed their sockets.
@@ -178,7 +107,7 @@ class Worker:
             self._endings.put(error)
 
     def _serve(self, slot: int, batches: zmq.Socket[bytes], sink: zmq.Socket[bytes]) -> None:
-        pack, send = msgpack.Packer().pack, zmq.backend.Socket.send
+        pack = msgpack.Packer().pack  # Faster than packb, but it keeps its largest buffer for good.
         with batches, sink:
             while True:
                 name, parts = msgpack.unpackb(self._receive(batches), use_list=False)
@@ -191,7 +120,7 @@ class Worker:
                 heapq.heappush(self._free_lanes[name], lane)
                 reply = (self._orders.number, slot, timing, outcomes)
                 large = any(data and len(data) > protocol.INLINE_BYTES for _, data in outcomes)
-                send(sink, msgpack.packb(reply) if large else pack(reply), 0, not large)
+                sink.send(msgpack.packb(reply) if large else pack(reply), copy=not large)
                 self._busy.discard(slot)
 
     def _receive(self, batches: zmq.Socket[bytes]) -> bytes:
