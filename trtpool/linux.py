@@ -16,6 +16,7 @@ Poller = select.epoll
 READABLE, WRITABLE = select.EPOLLIN, select.EPOLLOUT
 
 _libc = ctypes.PyDLL(None)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _PR_SET_PDEATHSIG = 1
 _SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
 
@@ -76,6 +77,15 @@ def threads_named(name: str) -> list[int]:
         with contextlib.suppress(OSError):  # It has just ended.
             found += [int(thread.name)] if (thread / "comm").read_text().strip() == name else []
     return sorted(found)
+
+
+def reuse_freed_memory() -> None:
+    """By default glibc returns a large request's memory to the kernel, and faults it in again for the next.
+
+    That takes three quarters of the time for a 19 MB gRPC request.
+    """
+    _libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # The most that it allows.
+    _libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
 
 
 def allow_many_files() -> None:

@@ -1,7 +1,6 @@
 """Load one model at each of several levels."""
 
 import math
-import os
 import time
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -12,6 +11,7 @@ from trtpool.bench.inputs import Batch, rows_of
 from trtpool.bench.load import Load, Meter
 from trtpool.bench.pace import Pacer
 from trtpool.client.blocking import PoolClient
+from trtpool.linux import usable_cores
 
 JOBS_PER_PROCESS = 8
 RATE_PER_PROCESS = 2000
@@ -39,7 +39,7 @@ class Sweep:
 
     def _process_count(self, wanted: float) -> int:
         """Enough that the senders are not the limit, while half the cores stay with the pool."""
-        return self.processes or max(1, min(math.ceil(wanted), len(os.sched_getaffinity(0)) // 2))
+        return self.processes or max(1, min(math.ceil(wanted), usable_cores() // 2))
 
     def _measure(self, client: PoolClient, pace: str, shares: list[int] | list[float]) -> dict[str, Any]:
         with Load([partial(self._drive, pace, share) for share in shares], 2 * self.timeout + 30) as load:

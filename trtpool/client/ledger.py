@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from trtpool.client.lending import Lender
 from trtpool.client.request import Plan, Request, decode
 from trtpool.errors import InputError
+from trtpool.lending import Lender
 from trtpool.protocol import INLINE_BYTES, Block
 from trtpool.tensors import Tensors, parse_layout
 

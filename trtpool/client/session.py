@@ -12,11 +12,11 @@ import numpy as np
 from trtpool import errors, protocol
 from trtpool.arena import Arena
 from trtpool.client.ledger import NEVER, Call, Ledger
-from trtpool.client.lending import Lender
 from trtpool.client.links import TcpLink, UnixLink
 from trtpool.client.reader import Reader
 from trtpool.client.request import Encoder, Request
 from trtpool.errors import DeadlineError, PoolError, ProtocolError, UnavailableError
+from trtpool.lending import Lender
 from trtpool.protocol import INLINE_BYTES, Message
 from trtpool.spec import ModelSpec
 

@@ -1,6 +1,5 @@
 """What the supervisor needs to run gateways. The server libraries load only in the gateways themselves."""
 
-import os
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from trtpool.config import PoolConfig
 from trtpool.config.gateway import split_endpoint
 from trtpool.errors import ConfigError
 from trtpool.gateway.security import Token, tls_context
+from trtpool.linux import usable_cores
 
 MAX_DEFAULT_PROCESSES = 8
 _LIBRARIES = ("aiohttp", "grpc", "prometheus_client", "pynvml", "uvloop")
@@ -57,7 +57,7 @@ def process_count(config: PoolConfig) -> int:
     """Half the cores by default, leaving the rest to the workers. An idle gateway uses no CPU."""
     if not (config.http or config.grpc):
         return 0
-    return config.gateway.processes or min(MAX_DEFAULT_PROCESSES, max(1, len(os.sched_getaffinity(0)) // 2))
+    return config.gateway.processes or min(MAX_DEFAULT_PROCESSES, max(1, usable_cores() // 2))
 
 
 def serve(config: PoolConfig, listeners: Listeners, pool_address: str, ready: Callable[[], None]) -> None:

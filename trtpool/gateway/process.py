@@ -1,14 +1,13 @@
 """One gateway process: an HTTP server, a gRPC server and a pool client on one event loop."""
 
 import asyncio
-import ctypes
 import signal
 from collections.abc import Callable, Mapping
 
 import grpc
 import uvloop
 
-from trtpool import AsyncPoolClient
+from trtpool import AsyncPoolClient, linux
 from trtpool.config import PoolConfig
 from trtpool.gateway.http_server import HttpServer
 from trtpool.gateway.rpc import Methods
@@ -18,19 +17,8 @@ from trtpool.gateway.service import Service
 def run(
     config: PoolConfig, endpoints: Mapping[str, str], pool_address: str, ready: Callable[[], None]
 ) -> None:
-    _reuse_freed_memory()
+    linux.reuse_freed_memory()
     uvloop.run(_serve(config, endpoints, pool_address, ready))
-
-
-def _reuse_freed_memory() -> None:
-    """By default glibc returns a large request's memory to the kernel, and faults it in again for the next.
-
-    That took three quarters of the time for a 19 MB gRPC request.
-    """
-    trim_threshold, mmap_threshold = -1, -3
-    libc = ctypes.CDLL(None)
-    libc.mallopt(mmap_threshold, 32 << 20)  # the most that it allows
-    libc.mallopt(trim_threshold, 128 << 20)
 
 
 async def _serve(

@@ -8,11 +8,12 @@ import msgpack
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
-from trtpool import payload, protocol, tcp
+from trtpool import linux, payload, protocol, tcp
 from trtpool.address import Address
 from trtpool.arena import Arena
 from trtpool.config.pool import CurveConfig
 from trtpool.errors import ConfigError, PoolError, ProtocolError
+from trtpool.lending import Lender
 from trtpool.protocol import Block
 from trtpool.spin import has_message
 from trtpool.supervisor.desk import Desk
@@ -43,6 +44,7 @@ class Router:
         self, site: Site, desk: Desk, curve: CurveConfig | None, cleanup: contextlib.ExitStack
     ) -> None:
         self._site, self._desk = site, desk
+        linux.reuse_freed_memory()
         self.peers: dict[bytes, TcpPeer] = {}
         # A context of its own keeps large transfers and encryption off the threads that carry batches.
         context = zmq.Context(io_threads=4)
@@ -103,7 +105,8 @@ class TcpPeer(Peer):
         super().__init__(site, next(desk.numbers), desk.limits.job_bytes)
         self._router, self._route = router, route
         self._arena = Arena(self.first_segment, self.add_segment, self.drop_segment)
-        self._results: list[tuple[bytes, bytes]] = []
+        self._lender = Lender(self._arena)
+        self._results: list[tuple[bytes, Any]] = []
         self.frames: list[zmq.Frame] = []
         router.peers[route] = self
 
@@ -117,10 +120,10 @@ class TcpPeer(Peer):
 
     def place(self, data: Any, result: Any) -> tuple[bytes | Block, Block | None]:
         if data is None:
-            data = self._arena.allocate(len(self.frames[0]))
+            data = self._lender.allocate(len(self.frames[0]))
             payload.write_bytes(self.frames[0].buffer, self._arena.view(data))
         try:
-            return data, self._arena.allocate(result) if result else None
+            return data, self._lender.allocate(result) if result else None
         except PoolError:
             self._free(data)
             raise
@@ -136,16 +139,23 @@ class TcpPeer(Peer):
 
     def release(self) -> None:
         # The arena and this peer refer to each other, so its memory would wait for the garbage collector.
-        self._arena.trim(0)
+        self._results.clear()
+        if self._sizes:
+            self._lender.take_back()
+            self._arena.trim(0)
+        super().release()  # Drops those that results are still being sent from.
 
     def send_result(self, job: Job, layout: bytes, data: Any) -> None:
         if data is not None:
             super().send_result(job, layout, data)
         elif not self.is_gone:
-            result = bytes(self._arena.view(job.request[2])[: parse_layout(layout).nbytes])
+            nbytes = parse_layout(layout).nbytes
+            result = memoryview(self._lender.keep_result(job.request[2], nbytes))[:nbytes]
+            job.request = *job.request[:2], None  # The block is ZeroMQ's until it has been sent.
             self._results.append((msgpack.packb((protocol.DONE, job.id, layout, None)), result))
 
     def ping(self) -> None:
+        self._lender.take_back()
         self._arena.trim()
         super().ping()
 

@@ -1,7 +1,6 @@
 """Encoded pictures to upright 8-bit pixels on the CPU. Measuring comes first, so limits can be checked."""
 
 import io
-import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import NamedTuple
@@ -11,6 +10,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from trtpool.errors import InputError
+from trtpool.linux import usable_cores
 from trtpool.tensors import Array
 from trtpool.vision import jpeg
 from trtpool.vision.pictures import as_picture
@@ -81,7 +81,7 @@ def as_bgr(pixels: Array) -> Array:
 @cache
 def threads() -> ThreadPoolExecutor:
     """Shared by the whole process. OpenCV and Pillow release the GIL while they work."""
-    return ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0))), "pictures")
+    return ThreadPoolExecutor(min(16, usable_cores()), "pictures")
 
 
 def _open(data: bytes) -> Image.Image:

@@ -1,4 +1,4 @@
-"""A client's shared memory, and the arrays that it lends out of it instead of copying."""
+"""Arrays lent out of an arena instead of copied. Each gives its block back when it is dropped."""
 
 import os
 from collections import deque
