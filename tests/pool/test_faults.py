@@ -2,9 +2,11 @@
 
 import os
 import signal
+import socket
 import threading
 
 import numpy as np
+import psutil
 import pytest
 
 from scripts.stress import watch
@@ -141,6 +143,21 @@ def test_a_worker_that_cannot_come_back_is_retired_while_the_rest_serve(serve):
     models.save(pool.folder, "affine")
     pool.client.reload()
     assert_right(pool.client.submit(x), x)
+
+
+def test_a_pool_that_runs_out_of_descriptors_recovers(serve):
+    pool = serve()
+    (worker,), supervisor = pool.workers(), psutil.Process(pool.process.pid)
+    plenty = supervisor.rlimit(psutil.RLIMIT_NOFILE)
+    supervisor.rlimit(psutil.RLIMIT_NOFILE, (3, plenty[1]))
+    os.kill(worker, signal.SIGKILL)
+    with socket.socket(socket.AF_UNIX) as newcomer:
+        newcomer.connect(str(pool.folder / "pool.sock"))
+        until(lambda: "cannot accept" in pool.log and "open files" in str(pool.workers("last_error")))
+    supervisor.rlimit(psutil.RLIMIT_NOFILE, plenty)
+    with PoolClient(pool.address) as client:
+        assert_right(client.submit(x := rows(5000)), x)
+    assert pool.log.count("cannot accept") < 20
 
 
 def test_memory_and_descriptors_stay_flat_over_random_shapes(pool):

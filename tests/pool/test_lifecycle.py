@@ -25,7 +25,7 @@ from tests.pool.serving import (
     until,
 )
 from trtpool import ConfigError, Pool, PoolClient, UnavailableError
-from trtpool.backends.driver import Gpu
+from trtpool.backends.driver import Gpu, visible_gpus
 from trtpool.supervisor.devices import choose_devices
 
 
@@ -52,6 +52,18 @@ def test_a_signal_finishes_accepted_jobs_and_exits_cleanly(serve, devices, numbe
     until(lambda: all(map(is_gone, children)))
 
 
+def test_sigterm_to_every_process_as_systemd_sends_it(serve):
+    pool = serve(lanes=1)
+    held = pool.hold()
+    queued = pool.client.submit(x := rows(2))
+    until(lambda: pool.stats()["queued_jobs"])
+    for pid in (*pool.children(), pool.process.pid):
+        os.kill(pid, signal.SIGTERM)
+    held.finish()
+    assert_right(queued, x)
+    assert_clean_exit(pool, 0)
+
+
 def test_ctrl_c_while_the_workers_start(serve, devices):
     pool = serve(Served.launch, devices=devices)
     until(lambda: pool.answers() and all(pool.workers()))
@@ -76,7 +88,7 @@ def test_a_model_that_fails_to_load_gives_one_error_and_no_restarts(serve, devic
     entries = {"a_good_one": hooked(tmp_path), "broken": {"path": str(broken)}}
     pool = serve(Served.launch, devices=devices, models=entries)
     assert_clean_exit(pool, 1)
-    assert "model 'broken'" in pool.log.rpartition("Error: ")[2]
+    assert "model 'broken'" in pool.log.partition("\nError: ")[2]
     assert pool.log.count("is gone") == 1
 
 
@@ -188,4 +200,4 @@ def test_a_gpu_that_is_not_there_is_an_error_and_never_a_cpu_run(devices, tmp_pa
     Served(tmp_path, devices=[99])
     done = run(*TRTPOOL, "serve", "--config", tmp_path / "pool.yaml")
     assert done.returncode == 1
-    assert ("no GPU is visible" if devices == "cpu" else "the visible GPUs are 0") in done.stderr
+    assert ("the visible GPUs are 0" if visible_gpus() else "no GPU is visible") in done.stderr

@@ -2,23 +2,19 @@
 
 import contextlib
 import io
-import multiprocessing
-import os
-import signal
-import socket
-import sys
-from collections.abc import Callable, Iterator
-from multiprocessing import resource_tracker
+from collections.abc import Callable
+from multiprocessing.context import SpawnProcess
 from typing import Any, Literal
 
 import msgpack
 
-from trtpool import errors, linux, logs, protocol
+from trtpool import errors, linux, protocol
 from trtpool.channel import Channel
 from trtpool.errors import PoolError
 from trtpool.logs import log
 from trtpool.protocol import Message
 from trtpool.supervisor.loop import Loop
+from trtpool.supervisor.spawn import describe_exit, spawn
 
 FROZEN_SECONDS = 1.0
 BROKEN_GRACE_SECONDS = 0.5
@@ -43,7 +39,7 @@ class Seat:
         """How many children in a row have ended before they were ready."""
         self.was_frozen = False
         self._loop, self._log_style, self._start_seconds = loop, log_style, start_seconds
-        self._process: multiprocessing.context.SpawnProcess | None = None
+        self._process: SpawnProcess | None = None
         self._channel: Channel | None = None
         self.is_wanted, self._was_ready = True, False
         self._cause: PoolError | None = None
@@ -128,20 +124,12 @@ class Seat:
                     self._loop.wait_for(self._channel.fileno(), linux.READABLE | linux.WRITABLE)
 
     def _start(self) -> None:
-        ours, theirs = socket.socketpair()
-        arguments = (theirs, os.getpid(), self._log_style, *self.body())
-        process = multiprocessing.get_context("spawn").Process(
-            target=_child_main, args=arguments, name=self.name
-        )
         try:
-            with theirs, _ctrl_c_blocked():
-                process.start()
+            self._process, self._channel = spawn(self.name, self._log_style, *self.body())
         except OSError as error:
-            ours.close()
             self.postpone(PoolError(f"could not be started: {error}"))
             return
-        self._process, self._channel = process, Channel(ours)
-        self._loop.watch(ours.fileno(), self._listen)
+        self._loop.watch(self._channel.fileno(), self._listen)
         self.state, self._kill_at, self._frozen_at = "starting", self._now + self._start_seconds, float("inf")
         self._cause, self._was_ready, self.was_frozen = None, False, False
         self.on_start()
@@ -184,7 +172,7 @@ class Seat:
         self._hang_up()
         self._process.close()
         self._process = None
-        ending = _describe_exit(code)
+        ending = describe_exit(code)
         self.state = "waiting"
         if not self.is_wanted:
             log.info("%s %s", self.name, ending)
@@ -195,46 +183,3 @@ class Seat:
             if not self._was_ready:
                 self.postpone(self.error)
         self.on_exit()
-
-
-def _describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with code {code}"
-    names = {number.value: number.name for number in signal.Signals}  # Most real-time signals have none.
-    return f"was ended by {names.get(-code, f'signal {-code}')}"
-
-
-@contextlib.contextmanager
-def _ctrl_c_blocked() -> Iterator[None]:
-    """A child inherits this, and so is safe from the terminal until it has a session of its own."""
-    resource_tracker.ensure_running()  # Starting it would lift the block.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def _child_main(
-    connection: socket.socket,
-    parent: int,
-    log_style: str,
-    body: Callable[..., None],
-    arguments: tuple[Any, ...],
-) -> None:
-    linux.die_with_parent(parent)
-    os.setsid()  # Ctrl-C is for the supervisor, which lets its children finish their work.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    logs.configure(log_style)
-    channel = Channel(connection)
-    try:
-        body(channel, *arguments)
-    except Exception as error:
-        if not isinstance(error, PoolError):
-            log.exception("unexpected error")
-            error = PoolError(repr(error))
-        with contextlib.suppress(OSError):
-            channel.send_now(msgpack.packb((protocol.BROKEN, *errors.to_wire(error))))
-        sys.exit(1)

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from trtpool import protocol
@@ -26,6 +27,7 @@ class Desk:
         self.peers: set[Peer] = set()
         self.limits = limits
         self.numbers = itertools.count(1)
+        self.at_next_ping: list[Callable[[], None]] = []
         self._pool = pool
         self._most_bytes = limits.client_bytes + 2 * limits.job_bytes
         self._unflushed: set[Peer] = set()
@@ -164,6 +166,8 @@ class Desk:
         """Shows clients that the pool is alive, and finds the TCP clients that are not."""
         for peer in self.peers:
             self.tell(peer).ping()
+        while self.at_next_ping:
+            self.at_next_ping.pop()()
 
     def expel(self, peer: Peer, error: PoolError) -> None:
         log.warning("disconnected a client: %s", error)

@@ -36,7 +36,10 @@ def listen(path: Path, site: Site, desk: Desk, cleanup: contextlib.ExitStack) ->
         try:
             UnixPeer(site, desk, server.accept()[0])
         except OSError as error:
+            # Out of descriptors. The client still waits, so trying again at once would only spin.
             log.warning("cannot accept a client: %s", error)
+            site.loop.wait_for(server.fileno(), 0)
+            desk.at_next_ping.append(lambda: site.loop.wait_for(server.fileno(), linux.READABLE))
 
     site.loop.watch(server.fileno(), accept)
 
