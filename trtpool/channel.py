@@ -55,8 +55,9 @@ class Channel:
 
     def flush(self) -> bool:
         """True once the outbox is empty. Raises OSError if the peer is gone."""
-        while self._outbox:
-            data, file = self._outbox[0]
+        outbox = self._outbox
+        while outbox:
+            data, file = outbox[0]
             try:
                 if file is None:
                     sent = self.socket.send(data, _SEND_FLAGS)
@@ -66,9 +67,9 @@ class Channel:
             except BlockingIOError:
                 return False
             if sent == len(data):
-                self._outbox.popleft()
+                outbox.popleft()
             else:
-                self._outbox[0] = memoryview(data)[sent:], None
+                outbox[0] = memoryview(data)[sent:], None
         return True
 
     def receive(self) -> list[Message]:
@@ -108,6 +109,6 @@ class Channel:
 
     def close(self) -> None:
         self.socket.close()
-        self._outbox.clear()
+        self._outbox = deque()  # Not cleared: another thread may be in the middle of `flush`.
         while self._files:
             self._files.pop().close()

@@ -134,16 +134,16 @@ def test_bad_arguments_are_refused(client):
 
 def test_clients_past_the_limit_are_refused_until_one_leaves(pool):
     until(lambda: pool.client.status()["clients"] == 1)
-    clients = [PoolClient(pool.address) for _ in range(LIMITS["clients"])]
-    for client in clients[1:]:
-        client.status()
-    with pytest.raises(OverloadedError, match=r"limits\.clients"):
-        clients[0].status()
-    clients.pop().close()
-    until(lambda: pool.client.status()["clients"] < LIMITS["clients"])
-    assert clients[0].status()["ready"]
-    for client in clients:
-        client.close()
+    with contextlib.ExitStack() as cleanup:
+        clients = [cleanup.enter_context(PoolClient(pool.address)) for _ in range(LIMITS["clients"])]
+        for client in clients[1:]:
+            client.status()
+        for _ in range(100):  # The refusal races with the end of the client's own send.
+            with pytest.raises(OverloadedError, match=r"limits\.clients"):
+                clients[0].status()
+        clients.pop().close()
+        until(lambda: pool.client.status()["clients"] < LIMITS["clients"])
+        assert clients[0].status()["ready"]
 
 
 def start_client(address, body):
