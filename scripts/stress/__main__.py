@@ -128,7 +128,7 @@ def overload(options: Options, seconds: float, factor: float, timeout: float) ->
 
     def slow_down(pool: dict[str, Any]) -> None:
         """No client could offer the tiny model ten times its capacity."""
-        pool["models"]["affine"] |= {"after": f"{hooks.__name__}:equal", "max_batch": 8}
+        pool["models"]["affine"] |= {"after": f"{hooks.__name__}:equal"}
 
     with trial(options, None if options.config else slow_down) as run:
         run.start_load()

@@ -1,5 +1,6 @@
 """The parts that wait for one model: by priority, then by client in turn, then by shape."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -75,7 +76,7 @@ class Backlog:
             if not level.by_key:
                 del self._levels[job.priority]
 
-    def take(self, rows: int, is_late: Callable[[Job], bool]) -> tuple[list[Part], list[Job]]:
+    def take(self, rows: int, rows_in_time: Callable[[Job], float]) -> tuple[list[Part], list[Job]]:
         """Up to `rows` rows that can share a batch, and the late jobs that stood in front of them."""
         self._turns += 1
         priority = max(self._levels) if self._turns % RESERVED_TURN else next(iter(self._levels))
@@ -90,7 +91,10 @@ class Backlog:
         while True:
             line = lines[client]
             part = line[0]
-            if part.job.deadline is not None and is_late(part.job):
+            affordable = math.inf if part.job.deadline is None else rows_in_time(part.job)
+            if not parts and 0 < affordable < room:
+                room = int(affordable)
+            if not affordable:
                 late.append(line.popleft().job)
             elif part.rows > room and part.job.form.split:
                 part, line[0] = (

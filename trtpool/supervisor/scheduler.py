@@ -5,18 +5,19 @@ import itertools
 import os
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from trtpool.errors import DeadlineError, PoolError, WorkerCrashError
 from trtpool.supervisor.backlog import Backlog
 from trtpool.supervisor.jobs import Batch, Job, Part, Station
+from trtpool.supervisor.pace import Pace
 
 MAX_STRIKES = 3
 BUSY_BATCHES = int(os.environ.get("X_BUSY", 2))
 """With this many batches a device has work enough, and another is only worth starting if it is as full."""
 X_FULL = float(os.environ.get("X_FULL", 1))
 X_CUT = int(os.environ.get("X_CUT", 1))
-REPLY_SECONDS = 0.01
 
 
 class Scheduler:
@@ -27,7 +28,7 @@ class Scheduler:
         self.stations: list[Station] = []
         self._batch_sizes = batch_sizes
         self._backlogs = {model: Backlog() for model in batch_sizes}
-        self._batch_seconds = dict.fromkeys(batch_sizes, 0.0)
+        self._paces = {model: Pace() for model in batch_sizes}
         self._suspects: deque[Part] = deque()
         self._quarantine: Station | None = None
 
@@ -96,18 +97,7 @@ class Scheduler:
         return sizes[max(0, bisect.bisect(sizes, waiting) - 1)]
 
     def _take(self, model: str, rows: int, now: float) -> list[Part]:
-        batch_seconds = self._batch_seconds[model]
-
-        def is_late(job: Job) -> bool:
-            # Under overload every job reaches the front just before its deadline. Running those would
-            # keep the GPU busy with answers that nobody is waiting for any more. A job that has hardly
-            # waited always gets its try, since the estimate comes from other jobs' batches.
-            assert job.deadline is not None
-            waited = now - job.arrived
-            needed = 1.5 * batch_seconds + min(REPLY_SECONDS, waited / 4)
-            return job.deadline - now < min(needed, 4 * waited)
-
-        parts, late = self._backlogs[model].take(rows, is_late)
+        parts, late = self._backlogs[model].take(rows, partial(self._paces[model].rows_in_time, now))
         for job in late:
             self.fail(
                 job, DeadlineError(f"the job waited {now - job.arrived:.3g} s, too long to finish in time")
@@ -138,7 +128,7 @@ class Scheduler:
     def complete(self, station: Station, batch: Batch, outcomes: Sequence[Any], now: float) -> None:
         """`outcomes` has, for each part, its result or a PoolError."""
         station.batches.remove(batch)
-        self._batch_seconds[batch.model] += (now - batch.started - self._batch_seconds[batch.model]) / 8
+        self._paces[batch.model].learn(batch.rows, now - batch.started)
         for part, outcome in zip(batch.parts, outcomes, strict=True):
             job = part.job
             if isinstance(outcome, PoolError):
