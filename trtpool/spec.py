@@ -139,6 +139,9 @@ class ModelSpec:
 
     def _misfit(self, spec: TensorSpec, shape: Shape) -> InputError:
         hint = "; add a batch axis with array[None]" if len(shape) == len(spec.shape) - 1 else ""
+        has_limit = not self.merge and len(shape) == len(spec.shape) and spec.shape[:1] == (-1,)
+        if has_limit and shape[0] > max((high[0] for _, high in spec.ranges), default=shape[0]):
+            hint = f"; its jobs are not split ({self.verdict}), so raise the model's `max_batch`"
         return InputError(
             f"input {spec.name!r} of model {self.name!r} has shape {shape}, "
             f"but the model takes {spec.describe_shape()}{hint}"

@@ -27,6 +27,10 @@ def verdict(here, body, signature="(float[n,6,4] x) => (float y)", **options):
         ("{ at = ArgMax(x) y = Cast<to = 1>(at) }", "ArgMax"),
         ("{ t = Transpose<perm = [1, 2, 0]>(x) y = Softmax(t) }", "Softmax"),
         ("<int64[1] flat = {-1}> { f = Reshape(x, flat) y = Softmax(f) }", "Softmax"),
+        (
+            "{ t = Transpose<perm = [1, 2, 0]>(x) s = Transpose<perm = [1, 0, 2]>(x) y = MatMul(s, t) }",
+            "MatMul",
+        ),
         ("{ q, y, zero = DynamicQuantizeLinear(x) }", "DynamicQuantizeLinear"),
         ("{ at = NonZero(x) y = Cast<to = 1>(at) }", "NonZero"),
         (
@@ -78,8 +82,15 @@ def test_tensors_have_names_types_and_dimension_names(here):
 
 
 def test_text_inputs_are_refused_by_name(here):
-    with pytest.raises(EngineError, match="'words' has the type"):
+    with pytest.raises(EngineError, match="'words' has the type STRING, but"):
         verdict(here, "{ y = Cast<to = 1>(words) }", "(string[n] words) => (float[n] y)")
+
+
+def test_inputs_that_no_job_could_fill_are_refused(here):
+    with pytest.raises(EngineError, match="how many axes the input 'x' has"):
+        verdict(here, "{ y = Neg(x) }", "(float[] x) => (float[] y)")
+    with pytest.raises(EngineError, match="has no inputs"):
+        verdict(here, "{ y = Constant<value_float = 1.0>() }", "() => (float y)")
 
 
 @pytest.mark.parametrize("keep", [0, 1000])

@@ -144,7 +144,7 @@ def test_integers_are_widened_but_never_wrapped(client):
         ("tokens", np.zeros((1, 4), int), "needs a dict"),
         ("tokens", tokens(1, 65), r"\(1\.\.8, 1\.\.64\)"),
         ("tokens", {"ids": np.ones((2, 8), int), "mask": np.ones((2, 7), int)}, r"\(2, 8\).*\(2, 7\)"),
-        ("rescale", np.zeros((9, 4)), r"\(1\.\.8, 4\)"),
+        ("rescale", np.zeros((9, 4)), r"\(1\.\.8, 4\).*not split.*`max_batch`"),
     ],
 )
 def test_a_bad_job_is_refused_and_costs_its_neighbours_nothing(client, model, batch, message):

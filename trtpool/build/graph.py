@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from trtpool.config.build import BuildConfig
+from trtpool.errors import EngineError
 from trtpool.spec import TensorSpec
 
 
@@ -31,6 +32,14 @@ def describe(config: BuildConfig) -> Graph:
     from trtpool.build import onnx_file, rows
 
     outline = onnx_file.load_outline(config.path)
-    inputs = tuple(map(onnx_file.spec_of, onnx_file.inputs_of(outline)))
+    declared = onnx_file.inputs_of(outline)
+    inputs = tuple(map(onnx_file.spec_of, declared))
+    if not inputs:
+        raise EngineError(f"{config.path} has no inputs; export it again with an example input that it uses")
+    if vague := [value.name for value in declared if not value.type.tensor_type.HasField("shape")]:
+        raise EngineError(
+            f"{config.path} does not say how many axes the input {vague[0]!r} has; "
+            "export it again with a shape, whose sizes may be dynamic"
+        )
     outputs = tuple(map(onnx_file.spec_of, onnx_file.outputs_of(outline)))
     return Graph(inputs, outputs, rows.why_mixed(outline))

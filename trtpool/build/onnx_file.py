@@ -150,7 +150,11 @@ def spec_of(value: ValueInfoProto) -> TensorSpec:
     try:
         dtype = dtype_of(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name)
     except (KeyError, InputError):
-        kind = onnx.helper.printable_type(value.type) if tensor.elem_type else value.type.WhichOneof("value")
+        kind = (
+            TensorProto.DataType.Name(tensor.elem_type)
+            if tensor.elem_type
+            else value.type.WhichOneof("value")
+        )
         raise EngineError(
             f"{value.name!r} has the type {kind}, but inputs and outputs must be tensors of numbers or bool"
         ) from None

@@ -37,7 +37,7 @@ def why_mixed(outline: ModelProto) -> str | None:
     """The first reason found, or None. Changes the shapes stated in `outline`."""
     inputs = inputs_of(outline)
     first_sizes = [spec.shape[0] for spec in map(spec_of, inputs) if spec.shape]
-    rows = _MARKER if -1 in first_sizes else max(first_sizes[:1], default=1)
+    rows = _MARKER if -1 in first_sizes else max([1, *first_sizes[:1]])
     search = _Search(_with_batch_size(outline), rows, varying={value.name for value in inputs})
     return search.visit(outline.graph)
 
@@ -91,6 +91,8 @@ class _Search:
     def _judge(self, node: NodeProto) -> str | None:
         if node.op_type in _DATA_DEPENDENT_SHAPE:
             return "gives a shape that depends on the data"
+        if self._pairs_rows(node):
+            return "pairs each row with every other"
         if self.rows == 1 or node.input[0] not in self.varying:
             return None
         if node.op_type in _DYNAMIC_QUANTIZATION:
@@ -103,6 +105,11 @@ class _Search:
         if axes is None or batch in axes or (shape and batch - len(shape) in axes):
             return "works across the batch axis"
         return None
+
+    def _pairs_rows(self, node: NodeProto) -> bool:
+        """Whether the batch is on two axes of an output, as in attention between rows."""
+        shapes = (self.shapes.get(name, ()) for name in node.output)
+        return any(sum(size > 0 and size % _MARKER == 0 for size in shape) > 1 for shape in shapes)
 
     def _batch_axis(self, shape: list[int] | None) -> int | None:
         if shape is None:

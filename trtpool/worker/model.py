@@ -149,8 +149,8 @@ def _is_settled(spec: TensorSpec, profile: int, rows: int | None, length: int | 
 
 
 def _has_rows(inputs: tuple[TensorSpec, ...]) -> bool:
-    """True if every input has a first axis with the same range and, where they are named, the same name."""
-    if not all(spec.shape for spec in inputs):
+    """True if every input has a first axis, all with the same range, and no other axis is tied to it."""
+    if not all(spec.shape and spec.shape[0] for spec in inputs):
         return False
     ranges = {tuple((low[0], high[0]) for low, high in spec.ranges) for spec in inputs}
     return len(ranges) == 1 and not any(set(spec.dims[:1]) & set(spec.dims[1:]) - {""} for spec in inputs)
