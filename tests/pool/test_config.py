@@ -86,3 +86,28 @@ def test_a_mistake_is_named_with_its_value_and_fix(load, text, words):
 def test_a_client_refuses_what_is_no_address(address):
     with pytest.raises(ConfigError, match="tcp://HOST:PORT"):
         PoolClient(address)
+
+
+def test_names_stay_as_typed_and_keywords_take_any_case(tmp_path):
+    (tmp_path / "net.onnx").touch()
+    (tmp_path / "pool.yaml").write_text("""
+        log: JSON
+        models:
+          1.10: &first
+            path: net.onnx
+            precision: FP16
+            image: {channels: BGR}
+            postprocess: {task: Classify, labels: [010, 1.50, 12:30, no, null]}
+          010: {<<: *first, max_batch: 8}
+    """)
+    config = load_config(tmp_path / "pool.yaml")
+    assert list(config.models) == ["1.10", "010"]
+    model = config.models["010"]
+    assert model.postprocess.labels == ("010", "1.50", "12:30", "no", "null")
+    assert (config.log, model.precision, model.image.channels, model.max_batch) == ("json", "fp16", "bgr", 8)
+
+
+def test_a_missing_pair_of_brackets_is_named(tmp_path):
+    (tmp_path / "pool.yaml").write_text("models: {net: {path: pool.yaml, keep_fp32: Conv}}")
+    with pytest.raises(ConfigError, match="keep_fp32: 'Conv': this needs a list in square brackets"):
+        load_config(tmp_path / "pool.yaml")

@@ -1,14 +1,21 @@
 """The building blocks of every config section."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, field_validator
+
+_KEYWORDS = "activation", "channels", "interpolation", "log", "precision", "resize", "task"
 
 
 class Section(BaseModel):
     # YAML reads a tensor named 437 as an integer, hence coerce_numbers_to_str.
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
+
+    @field_validator(*_KEYWORDS, mode="before", check_fields=False)
+    @classmethod
+    def _any_case(cls, value: Any) -> Any:
+        return value.lower() if isinstance(value, str) else value
 
 
 def _beside_config(path: Path, info: ValidationInfo) -> Path:

@@ -25,16 +25,20 @@ _PATTERNS = {
 
 
 class _Loader(yaml.SafeLoader):
-    """PyYAML keeps the last of two equal keys, which would silently drop a model."""
+    """PyYAML would keep the last of two equal keys, and read names such as 010 and `no` as 8 and False."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
             if (text := str(key.value)) in seen:
                 raise yaml.MarkedYAMLError(
                     problem=f"the key {text!r} appears twice", problem_mark=key.start_mark
                 )
             seen.add(text)
+            labels = value.value if text == "labels" and isinstance(value, yaml.SequenceNode) else []
+            for name in (key, *labels):
+                if isinstance(name, yaml.ScalarNode) and name.value != "<<":  # That key merges a mapping.
+                    name.tag = self.DEFAULT_SCALAR_TAG
         return super().construct_mapping(node, deep)
 
 
@@ -67,6 +71,8 @@ def _explain(error: ErrorDetails) -> str:
         return f"{key}: this key is required"
     if error["type"] in ("model_type", "dict_type"):
         fix = "this needs `key: value` lines indented below it"
+    elif error["type"] == "tuple_type":
+        fix = "this needs a list in square brackets"
     elif error["type"] == "string_pattern_mismatch":
         fix = _PATTERNS.get(error["ctx"]["pattern"], fix)
     elif error["type"] == "extra_forbidden":

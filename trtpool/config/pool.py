@@ -62,11 +62,6 @@ class PoolConfig(Section):
     def _all_commented_out(cls, value: Any) -> Any:
         return {} if value is None else value
 
-    @field_validator("log", mode="before")
-    @classmethod
-    def _any_case(cls, value: Any) -> Any:
-        return value.lower() if isinstance(value, str) else value
-
     @field_validator("devices", mode="before")
     @classmethod
     def _devices(cls, value: Any) -> Any:
