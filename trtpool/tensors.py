@@ -20,6 +20,7 @@ Tensors = dict[str, Array]
 ALIGNMENT = 64
 MAX_TENSORS = 1024
 MAX_RANK = 16
+MAX_NAME_BYTES = 1024
 MAX_TEXT_LENGTH = 4096
 
 _BFLOAT16 = np.dtype(bfloat16)
@@ -34,7 +35,10 @@ def dtype_of(name: str) -> np.dtype[Any]:
         return _DTYPES[name]
     if name[:1] == "U" and name[1:].isdecimal() and 0 < int(name[1:]) <= MAX_TEXT_LENGTH:
         return np.dtype(name)
-    raise InputError(f"the type {name!r} is not supported; use one of {', '.join(_DTYPES)}")
+    raise InputError(
+        f"the type {name!r} is not supported; use one of {', '.join(_DTYPES)}, "
+        f"or str of up to {MAX_TEXT_LENGTH} characters"
+    )
 
 
 def name_of(dtype: np.dtype[Any]) -> str:
@@ -51,6 +55,12 @@ def as_array(name: str, value: object) -> Array:
         return np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"input {name!r} is not an array: {error}") from None
+
+
+def unboxed(array: Array) -> Array:
+    """Strings that are held as Python objects, as pandas holds them, in NumPy's own text type."""
+    is_text = array.dtype.hasobject and all(isinstance(item, str) for item in array.flat)
+    return np.array(array.tolist(), str).reshape(array.shape) if is_text else array
 
 
 def convert(array: Array, spec: TensorSpec) -> Array:
@@ -143,7 +153,7 @@ def _with_rows(layout: Layout, rows: int) -> Layout:
 def parse_layout(wire: bytes) -> Layout:
     """The layout that a peer sent, checked."""
     try:
-        tensors = msgpack.unpackb(wire, use_list=False, max_array_len=MAX_TENSORS, max_str_len=1024)
+        tensors = msgpack.unpackb(wire, use_list=False, max_array_len=MAX_TENSORS, max_str_len=MAX_NAME_BYTES)
         valid = all(type(name) is type(dtype) is str and _is_shape(shape) for name, dtype, shape in tensors)
         if valid and len({name for name, _, _ in tensors}) == len(tensors):
             return layout_of(tensors)

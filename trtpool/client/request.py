@@ -21,6 +21,7 @@ from trtpool.tensors import (
     layout_of,
     name_of,
     parse_layout,
+    unboxed,
 )
 
 MAX_REMEMBERED = 4096
@@ -85,7 +86,7 @@ class Encoder:
             tensors = {spec.name: convert(as_array(spec.name, batch[spec.name]), spec) for spec in inputs}
             key: Any = tuple([array.shape for array in tensors.values()])
         else:
-            tensors = {name: as_array(name, value) for name, value in batch.items()}
+            tensors = {name: unboxed(as_array(name, value)) for name, value in batch.items()}
             key = tuple([(name, name_of(array.dtype), array.shape) for name, array in tensors.items()])
         plan = self._plans.get(key)
         if plan is None:

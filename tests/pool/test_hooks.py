@@ -1,0 +1,43 @@
+"""What may cross between a caller and a hook."""
+
+import numpy as np
+import pytest
+
+from tests import models
+from trtpool import JobError, Pool
+
+HOOKS = """
+import numpy as np
+
+def lengths(inputs):
+    return {"x": [[len(word)] * 4 for word in inputs["input"]]}
+
+def answer(outputs):
+    return {
+        3: {"words": np.array(["a", "\\xe9t\\xe9"], object)},
+        5: {str(n): n for n in range(2000)},
+        7: {"k" * 2000: 1},
+        9: {"deep": np.ones([1] * 17)},
+    }[int(outputs["y"][0, 0])]
+"""
+
+
+@pytest.fixture(scope="module")
+def client(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hooks")
+    (folder / "words.py").write_text(HOOKS)
+    entry = models.entry(folder, "affine", before="words:lengths", after="words:answer")
+    with Pool({"models": {"m": entry}, "devices": "cpu", "folder": folder}) as pool, pool.client() as client:
+        yield client
+
+
+def test_text_may_be_python_objects_as_in_pandas(client):
+    assert client.infer(np.array(["a", "bcd"], object))["words"].tolist() == ["a", "\xe9t\xe9"]
+
+
+@pytest.mark.parametrize("word", ["ab", "abc", "abcd"])
+def test_a_result_past_the_limits_fails_only_its_job(client, word):
+    bad, good = client.submit([word]), client.submit(["a"])
+    with pytest.raises(JobError, match=r"words:answer.*the limits are"):
+        bad.result()
+    assert len(good.result()["words"]) == 2
