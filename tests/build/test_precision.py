@@ -179,9 +179,9 @@ def test_a_folder_of_pictures_is_preprocessed_by_the_recipe(here):
         ("s.npy", lambda file: np.save(file, np.ones((2, 5))), r"has shape \(2, 5\)"),
         ("s.npy", lambda file: np.save(file, np.ones((0, 4))), "no rows"),
         ("s.npy", lambda file: np.save(file, np.full((2, 4), np.nan)), "NaN"),
-        ("s.npy", lambda file: np.save(file, np.array([{}])), "not a NumPy file of numbers"),
+        ("s.npy", lambda file: np.save(file, np.array([{}])), "cannot read it as NumPy data"),
         ("s.npz", lambda file: np.savez(file, z=np.ones((2, 4))), r"takes the inputs \['x'\]"),
-        ("s.npz", lambda file: file.write_bytes(b""), "not a NumPy file of numbers"),
+        ("s.npz", lambda file: file.write_bytes(b""), "cannot read it as NumPy data"),
         ("s.csv", lambda file: file.write_text("1,2,3,4"), "either .npy and .npz files or pictures"),
     ],
 )

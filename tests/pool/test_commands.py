@@ -5,6 +5,7 @@ import signal
 import stat
 import subprocess
 
+import numpy as np
 import pytest
 from click.testing import CliRunner
 
@@ -61,6 +62,20 @@ def test_status_fails_while_the_pool_starts_and_when_there_is_none(serve):
     gone = status(pool)
     assert gone.exit_code == 1
     assert pool.address in gone.output
+
+
+def test_infer_waits_for_a_pool_that_is_loading(serve):
+    pool = serve(Served.launch, models={"m": {"path": "affine.onnx", "after": "gated:dict"}})
+    gate = "import os, time\nfrom builtins import dict\nwhile not os.path.exists('go'): time.sleep(0.01)"
+    (pool.folder / "gated.py").write_text(gate)
+    np.save(pool.folder / "x.npy", np.ones(4))
+    until(pool.answers)
+    command = [*TRTPOOL, "infer", "--address", pool.address, pool.folder / "x.npy"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, env=environment(), text=True, **pipes) as infer:
+        assert "Waiting" in infer.stderr.readline()
+        (pool.folder / "go").touch()
+        assert json.loads(infer.stdout.read())["outputs"] == {"y": [3] * 4}
 
 
 def test_watching_outlives_the_pool_and_ends_with_ctrl_c(pool):

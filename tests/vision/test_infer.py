@@ -1,6 +1,7 @@
 """`trtpool infer`, and pictures through a real pool."""
 
 import json
+import os
 import subprocess
 import sys
 import tracemalloc
@@ -46,7 +47,9 @@ def config(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pool")
     for name, text in {"colours": COLOURS, "pixels": PIXELS, "box": BOX}.items():
         onnx.save(model(text), folder / f"{name}.onnx")
-    (folder / "my_hooks.py").write_text("def brightest(outputs): return {'top': outputs['logits'].max()}")
+    (folder / "my_hooks.py").write_text(
+        "print('hello', flush=True)\ndef brightest(outputs): return {'top': outputs['logits'].max()}"
+    )
     (folder / "pool.yaml").write_text(yaml.safe_dump({"devices": "cpu", "models": MODELS}))
     return folder / "pool.yaml"
 
@@ -137,6 +140,27 @@ def test_arrays_with_and_without_a_batch_axis(run, tmp_path):
     assert ["error" in line for line in lines[3:]] == [True] * 3 and "has shape" in lines[4]["error"]
 
 
+def test_damaged_arrays_and_pipes_do_not_end_the_run(run, tmp_path):
+    np.save("good.npy", np.ones((3, 32, 32), np.float32))
+    np.savez_compressed("deflated.npz", x=np.arange(3072.0))
+    packed = (tmp_path / "deflated.npz").read_bytes()
+    (tmp_path / "deflated.npz").write_bytes(packed[:60] + b"\xff" * 40 + packed[100:])
+    (tmp_path / "header.npy").write_bytes((tmp_path / "good.npy").read_bytes().replace(b"32)", b"32 ", 1))
+    (tmp_path / "text.npy").write_text("1, 2, 3, 4, 5")
+    os.mkfifo("pipe.npy")
+    _, lines = run(".", "-m", "tensors")
+    assert [line["file"] for line in lines if "outputs" in line] == ["good.npy"]
+    errors = [line["error"] for line in lines if "error" in line]
+    assert len(errors) == 3 and all("as NumPy data" in text and "pickle" not in text for text in errors)
+
+
+def test_a_batch_is_not_drawn_and_a_full_disk_is_named(run):
+    np.savez("batch.npz", x=np.zeros((2, 9, 9, 3), np.uint8))
+    assert "holds a batch" in run("batch.npz", "-m", "classes", "--draw", "out")[1][0]["error"]
+    result, _ = run("batch.npz", "-m", "classes", "-o", "/dev/full")
+    assert result.exit_code == 1 and "No space left" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("arguments", "reason"),
     [
@@ -164,7 +188,7 @@ def test_walking_a_folder_takes_bounded_memory(tmp_path, monkeypatch):
     assert peaks[1] < 2 * peaks[0]
 
 
-def test_a_config_starts_its_own_pool(config, tmp_path):
+def test_a_config_starts_its_own_pool_whose_hooks_stay_out_of_the_results(config, tmp_path):
     Image.new("RGB", (50, 40), "blue").save(tmp_path / "a.jpg")
     command = [sys.executable, "-m", "trtpool", "infer", "-c", config, "-m", "classes", tmp_path / "a.jpg"]
     assert json.loads(subprocess.check_output(command))["outputs"]["labels"][0] == "blue"

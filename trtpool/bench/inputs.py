@@ -1,11 +1,11 @@
 """Jobs to load a model with: made up to fit its inputs, or read from the user's file."""
 
-import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from trtpool.array_files import holds_arrays, read_arrays
 from trtpool.build.samples import random_array
 from trtpool.errors import InputError
 from trtpool.spec import ModelSpec, Shape, TensorSpec
@@ -78,16 +78,14 @@ def _jpeg(rng: np.random.Generator) -> Array:
 
 def from_file(spec: ModelSpec, file: Path, rows: int) -> Batch:
     """A picture is sent `rows` times in each job; NumPy data is one whole job."""
-    if file.suffix.lower() not in (".npy", ".npz"):
+    if not holds_arrays(file):
         if not spec.takes_pictures:
             raise InputError(f"model {spec.name!r} has no `image:` section, so give a .npy or .npz file")
         return [np.fromfile(file, np.uint8)] * rows
     try:
-        with file.open("rb") as stream:
-            loaded = np.load(stream)
-            batch: Array | Tensors = loaded if isinstance(loaded, np.ndarray) else dict(loaded)
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
-        raise InputError(f"cannot read {file} as NumPy data: {error}") from None
+        batch = read_arrays(file)
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
     if spec.takes_pictures and isinstance(batch, np.ndarray):
         return list(batch) if batch.ndim == 4 else [batch] * rows
     return batch

@@ -1,12 +1,12 @@
 """The batches that a model is calibrated and verified on: the user's samples, or else random values."""
 
-import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from trtpool.array_files import ARRAYS, read_arrays
 from trtpool.build.shapes import bounds_values
 from trtpool.config.build import ShapeRange
 from trtpool.config.model import ModelConfig
@@ -17,7 +17,6 @@ from trtpool.tensors import Array, Tensors, convert, dtype_of
 ROWS = 8
 """Per batch, where the model allows it. The FP32 reference runs on the CPU, so batches are small."""
 
-_ARRAYS = (".npy", ".npz")
 _PICTURES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff")
 
 
@@ -52,7 +51,7 @@ class Samples:
             yield self._random()
             return
         found = sorted(path.rglob("[!.]*")) if path.is_dir() else [path]
-        arrays = [file for file in found if file.suffix.lower() in _ARRAYS]
+        arrays = [file for file in found if file.suffix.lower() in ARRAYS]
         pictures = [file for file in found if file.suffix.lower() in _PICTURES]
         if bool(arrays) == bool(pictures):
             raise ConfigError(f"samples: {path} must be, or hold, either .npy and .npz files or pictures")
@@ -87,13 +86,9 @@ class Samples:
         )
 
     def _read(self, file: Path) -> Tensors:
-        try:
-            if file.suffix.lower() == ".npz":
-                with np.load(file) as archive:
-                    return dict(archive)
-            array = np.load(file, mmap_mode="r")
-        except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile) as error:
-            raise InputError(f"not a NumPy file of numbers ({error})") from None
+        array = read_arrays(file)
+        if isinstance(array, dict):
+            return array
         if len(self._inputs) > 1:
             raise InputError(
                 f"the model takes {[s.name for s in self._inputs]}; save them by name with np.savez"

@@ -25,7 +25,7 @@ COMMANDS = [
 
 
 class _Commands(click.Group):
-    """Imports only the subcommand that is asked for, and prints a PoolError without a traceback."""
+    """Imports only the subcommand that is asked for, and prints expected errors without a traceback."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return COMMANDS
@@ -36,7 +36,9 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except PoolError as error:
+        except BrokenPipeError:
+            raise  # click ends quietly, as `| head` expects.
+        except (PoolError, OSError) as error:
             raise click.ClickException(str(error)) from error
 
 

@@ -15,7 +15,7 @@ from rich.console import Console
 from trtpool import PoolClient
 from trtpool.bench import inputs, load, show
 from trtpool.bench.sweep import Sweep
-from trtpool.cli.options import Shapes, choose_model, existing_file, parse_shapes, pool_and_model, reach_pool
+from trtpool.cli.options import Shapes, existing_file, parse_shapes, pool_and_model, reach_pool, served_model
 
 DEFAULT_CONCURRENCY = (1, 4, 16, 64)
 
@@ -107,7 +107,7 @@ def command(
     with contextlib.ExitStack() as stack:
         address = stack.enter_context(reach_pool(config, address))
         client = stack.enter_context(PoolClient(**address))
-        spec, rng = choose_model(client.models(), model), np.random.default_rng(0)
+        spec, rng = served_model(client, model), np.random.default_rng(0)
         batch = inputs.from_file(spec, file, rows) if file else inputs.made_up(spec, rows, shape, rng)
         client.infer(batch, model=spec.name, timeout=timeout)  # A job that cannot work is reported once.
         sent = {

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import json
 import os
-import zipfile
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
@@ -17,13 +16,13 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from trtpool import PoolClient
-from trtpool.cli.options import choose_model, pool_and_model, reach_pool
+from trtpool.array_files import ARRAYS, holds_arrays, read_arrays
+from trtpool.cli.options import pool_and_model, reach_pool, served_model
 from trtpool.errors import InputError, PoolError, UnavailableError
 from trtpool.spec import ModelSpec
 from trtpool.tensors import Array, Tensors
 from trtpool.vision.pictures import as_picture
 
-ARRAYS = {".npy", ".npz"}
 PICTURES = set(".avif .bmp .gif .heic .jfif .jp2 .jpeg .jpg .pgm .png .ppm .tif .tiff .webp".split())  # noqa: SIM905
 IN_FLIGHT = 256
 SORTED_RUN = 10_000
@@ -63,7 +62,7 @@ def command(
     with contextlib.ExitStack() as stack:
         address = stack.enter_context(reach_pool(config, address))
         client = stack.enter_context(PoolClient(**address))
-        spec = choose_model(client.models(), model)
+        spec = served_model(client, model)
         if draw and not spec.takes_pictures:
             raise click.UsageError(
                 f"--draw needs a model with an `image:` section, and {spec.name!r} has none"
@@ -99,7 +98,7 @@ def _absolute(path: Path) -> Path:
 
 
 def _walk(paths: Iterable[Path], suffixes: set[str], skip: Path | None) -> Iterator[Path]:
-    """Named files always; from folders, the visible files with these suffixes."""
+    """Named files always; from folders, the visible files with these suffixes, but no pipes."""
     for path in paths:
         try:
             listing = os.scandir(path)
@@ -114,7 +113,7 @@ def _walk(paths: Iterable[Path], suffixes: set[str], skip: Path | None) -> Itera
                         continue
                     if entry.is_dir(follow_symlinks=False):
                         yield from _walk([child] if child.resolve() != skip else [], suffixes, skip)
-                    elif child.suffix.lower() in suffixes:
+                    elif child.suffix.lower() in suffixes and (entry.is_symlink() or entry.is_file()):
                         yield child
 
 
@@ -141,18 +140,13 @@ def _run(client: PoolClient, spec: ModelSpec, files: Iterator[Path]) -> Iterator
 
 def _load(file: Path, spec: ModelSpec) -> tuple[Any, bool]:
     """The batch, and whether the file held one sample without a batch axis."""
-    if file.suffix.lower() not in ARRAYS:
+    if not holds_arrays(file):
         if not spec.takes_pictures:
             raise InputError(
                 f"model {spec.name!r} has no `image:` section, so it takes only .npy and .npz files"
             )
         return [file], True
-    try:
-        with file.open("rb") as stream:
-            loaded = np.load(stream)
-            data = loaded if isinstance(loaded, np.ndarray) else dict(loaded)
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
-        raise InputError(f"cannot read it as NumPy data: {error}") from None
+    data = read_arrays(file)
     if spec.takes_pictures:
         return data, isinstance(data, np.ndarray) and data.ndim < 4
     if isinstance(data, np.ndarray) and [len(tensor.shape) for tensor in spec.inputs] == [data.ndim + 1]:
@@ -175,7 +169,10 @@ def _draw(file: Path, answer: Tensors, target: Path) -> Outcome:
     from trtpool.vision.draw import draw
 
     try:
-        pixels = decode(measure(as_picture(np.load(file) if file.suffix.lower() in ARRAYS else file)))
+        picture = read_arrays(file) if holds_arrays(file) else file
+        if isinstance(picture, dict) or getattr(picture, "ndim", 0) == 4:
+            raise InputError("it holds a batch, not one picture")
+        pixels = decode(measure(as_picture(picture)))
         target.parent.mkdir(parents=True, exist_ok=True)
         draw(pixels, answer).save(target, quality=90)
     except (OSError, ValueError) as error:

@@ -1,11 +1,16 @@
 """Options that several subcommands share."""
 
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+
+if TYPE_CHECKING:
+    from trtpool import PoolClient
+    from trtpool.spec import ModelSpec
 
 F = TypeVar("F", bound=Callable[..., Any])
 Model = TypeVar("Model")
@@ -27,7 +32,7 @@ def connection(command: F) -> F:
 
 
 def pool_and_model(command: F) -> F:
-    """Adds `connection`, with `config` for `reach_pool` and `model` for `choose_model`."""
+    """Adds `connection`, with `config` for `reach_pool` and `model` for `served_model`."""
     private = "Start a private pool instead of using a running one."
     config = click.option("-c", "--config", type=existing_file, help=private)
     model = click.option("-m", "--model", help="Needed only when the pool has several.")
@@ -52,6 +57,15 @@ def choose_model(models: Mapping[str, Model], name: str | None) -> Model:
     if name in models or (name is None and len(models) == 1):
         return models[name or next(iter(models))]
     raise click.BadParameter(f"choose one of {', '.join(models)}", param_hint="--model")
+
+
+def served_model(client: "PoolClient", name: str | None) -> "ModelSpec":
+    """Waits for a pool that is still loading, as a job would."""
+    if not client.models():
+        click.echo("Waiting for the pool to load its models", err=True)
+    while not (models := client.models()):
+        time.sleep(0.1)
+    return choose_model(models, name)
 
 
 def parse_shapes(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> Shapes:

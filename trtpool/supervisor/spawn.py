@@ -65,6 +65,7 @@ def _child_main(
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    sys.stdout = sys.stderr  # What a hook prints must not end up among the results of `trtpool infer`.
     logs.configure(log_style)
     channel = Channel(connection)
     try:
