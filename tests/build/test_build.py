@@ -119,6 +119,11 @@ def test_a_failed_build_gives_tensorrts_reason_and_no_file(trtpool, here, text, 
     assert files(here) == ["m.onnx"]
 
 
+def test_an_input_that_is_also_an_output_is_refused_by_name(trtpool, here):
+    graphs.write(here / "m.onnx", "(float[n,4] x) => (float[n,4] x, float[n,4] y) { y = Neg(x) }")
+    assert "'x' is both an input and an output" in trtpool("build", "m.onnx", "--no-gpu", fails=True)
+
+
 def test_missing_weights_and_bad_destinations_are_named(trtpool, here):
     graphs.write_mlp(here / "m.onnx", external=True)
     assert "cannot write" in trtpool("build", "m.onnx", "--no-gpu", "-o", "absent/m.plan", fails=True)

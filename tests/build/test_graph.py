@@ -3,6 +3,7 @@ import onnx
 import pytest
 
 from tests.build import graphs
+from trtpool.build import onnx_file
 from trtpool.build.graph import describe
 from trtpool.config.build import BuildConfig
 from trtpool.errors import EngineError
@@ -99,3 +100,25 @@ def test_an_empty_or_truncated_file_is_refused(here, keep):
     path.write_bytes(path.read_bytes()[:keep])
     with pytest.raises(EngineError, match="not an ONNX model, or is cut short"):
         describe(BuildConfig(path=path))
+
+
+@pytest.mark.parametrize("states_length", [True, False])
+def test_external_weights_that_are_cut_short_are_refused(here, states_length):
+    path = graphs.write_mlp(here / "m.onnx", external=True)
+    model = onnx.load(path, load_external_data=False)
+    for tensor in () if states_length else model.graph.initializer:
+        onnx.external_data_helper.remove_external_data_field(tensor, "length")
+    path.write_bytes(model.SerializeToString())
+    assert describe(BuildConfig(path=path)).mixes_rows is None
+    weights = here / "m.weights"
+    weights.write_bytes(weights.read_bytes()[:-4])
+    with pytest.raises(EngineError, match=r"m\.weights.* is cut short"):
+        describe(BuildConfig(path=path))
+
+
+def test_weights_may_be_linked_as_in_hugging_faces_cache(here):
+    expected = onnx.load(graphs.write_mlp(here / "m.onnx", external=True)).graph.initializer[1].raw_data
+    (here / "blobs").mkdir()
+    for number, name in enumerate(("m.onnx", "m.weights")):
+        (here / name).symlink_to((here / name).rename(here / "blobs" / str(number)))
+    assert onnx_file.load(here / "m.onnx").graph.initializer[1].raw_data == expected

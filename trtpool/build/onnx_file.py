@@ -8,6 +8,7 @@ import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
+from onnx.external_data_helper import ExternalDataInfo
 
 from trtpool.errors import EngineError, InputError
 from trtpool.spec import TensorSpec
@@ -30,10 +31,26 @@ def load(path: Path) -> ModelProto:
         names.add(node.name)
     model = with_shapes(model)  # Before the external weights come in: inference stops at 2 GiB.
     try:
-        onnx.load_external_data_for_model(model, str(path.parent))
+        onnx.load_external_data_for_model(model, str(_follow_links(model, path)))
     except (OSError, ValueError, onnx.checker.ValidationError) as error:
         raise EngineError(f"cannot read the external weights of {path}: {error}") from None
     return model
+
+
+def _follow_links(model: ModelProto, path: Path) -> Path:
+    """The folder to read the weights from.
+
+    Hugging Face's cache links a model and its weights into one folder, and ONNX follows no links.
+    Weights that lie anywhere else are left for ONNX to judge.
+    """
+    home = path.resolve().parent
+    real = {name: (path.parent / name).resolve() for name in _locations(model)}
+    if not all(file.is_relative_to(home) for file in real.values()):
+        return path.parent
+    for entry in (entry for tensor in tensors_of(model) for entry in tensor.external_data):
+        if entry.key == "location":
+            entry.value = str(real[entry.value].relative_to(home))
+    return home
 
 
 def save(model: ModelProto, path: Path) -> None:
@@ -91,9 +108,26 @@ def _parse(path: Path) -> ModelProto:
             f"{path} is not an ONNX model, or is cut short. `trtpool export` converts PyTorch models; "
             "a TensorRT engine must be named .plan, .engine or .trt"
         )
-    if missing := [name for name in _locations(model) if not (path.parent / name).is_file()]:
-        raise EngineError(f"{path} keeps its weights in {missing[0]}, which must lie beside it")
+    for tensor in tensors_of(model):
+        if tensor.external_data:
+            _check_weights(tensor, path)
     return model
+
+
+def _check_weights(tensor: TensorProto, path: Path) -> None:
+    """TensorRT would build an engine from a file that is cut short."""
+    try:
+        place = ExternalDataInfo(tensor)
+        width = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    except (KeyError, ValueError) as error:
+        raise EngineError(f"{path} describes the weights {tensor.name!r} wrongly: {error}") from None
+    file = path.parent / place.location
+    if not file.is_file():
+        raise EngineError(f"{path} keeps its weights in {place.location}, which must lie beside it")
+    # NumPy gives a whole byte to the types that ONNX packs several to a byte.
+    length = place.length or (math.prod(tensor.dims) * width if width > 1 else 0)
+    if file.stat().st_size < (place.offset or 0) + length:
+        raise EngineError(f"{file}, which holds the weights of {path.name}, is cut short; copy it again")
 
 
 def opset_of(model: ModelProto) -> int:

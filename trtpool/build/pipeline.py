@@ -39,6 +39,11 @@ def build(config: ModelConfig, gpu: Gpu | None, progress: Progress | None = None
         flavour.check_supports(gpu)
     progress.stage("Reading the model")
     graph = describe(config)
+    if both := {spec.name for spec in graph.inputs} & {spec.name for spec in graph.outputs}:
+        raise BuildError(
+            f"{min(both)!r} is both an input and an output of {config.path}, but an engine's tensors need "
+            "distinct names; drop that output, or pass it through an Identity node"
+        )
     ranges = shapes.profile(graph.inputs, config)
     samples = Samples(config, graph.inputs, ranges)
     has_plugins = any(map(onnx_file.is_plugin, onnx_file.load_outline(config.path).graph.node))
