@@ -1,10 +1,10 @@
-"""What may cross between a caller and a hook."""
+"""The stages around a model, as a caller meets them."""
 
 import numpy as np
 import pytest
 
 from tests import models
-from trtpool import JobError, Pool
+from trtpool import ConfigError, JobError, Pool
 
 HOOKS = """
 import numpy as np
@@ -41,3 +41,8 @@ def test_a_result_past_the_limits_fails_only_its_job(client, word):
     with pytest.raises(JobError, match=r"words:answer.*the limits are"):
         bad.result()
     assert len(good.result()["words"]) == 2
+
+
+def test_a_failed_load_names_the_model_once(tmp_path):
+    with pytest.raises(ConfigError, match=r"^model 'm': `image:` needs"):
+        Pool({"models": {"m": models.entry(tmp_path, "affine", image=True)}, "devices": "cpu"}).start()

@@ -1,4 +1,4 @@
-"""What a worker concludes by experiment, about models whose graphs give nothing away."""
+"""How a worker decides to batch models whose graphs give nothing away."""
 
 import onnx
 import onnx.parser
@@ -71,3 +71,9 @@ def test_padding_that_would_show_is_refused(load, graph, pad, message):
 def test_a_maximum_may_be_padded_with_a_low_value(load):
     graph = "(float[N,L] x) => (float[N,1] y) <int64[1] a = {1}> { y = ReduceMax(x, a) }"
     assert load(graph, pad={"values": {"x": -1e30}}).pad_lengths
+
+
+def test_a_huge_max_batch_gives_a_short_list_of_sizes(load):
+    sizes = load(echo(1, 0.0), max_batch=30_000_000).batch_sizes
+    assert (sizes[:3], sizes[-1]) == ((1, 2, 3), 30_000_000)
+    assert len(sizes) < 2000

@@ -16,6 +16,8 @@ from trtpool.worker.runner import Runner
 GPU_ROUNDING = 0.2
 """FP16 kernels for different batch sizes have been seen to differ by 6% on untrained weights."""
 CPU_ROUNDING = 0.01
+CPU_EXACT_ROWS = 1024
+"""Up to here the CPU runs a batch of any size unpadded. Every client is sent the list, so it must end."""
 
 
 @dataclass(frozen=True)
@@ -90,9 +92,9 @@ class Model:
         bounds = [(max(1, low[0]), high[0]) for low, high in self._spec.inputs[0].ranges]
         largest = min(max(high for _, high in bounds), self._config.max_batch or 2**31)
         largest = max(largest, min(low for low, _ in bounds))
-        if not self._gpu:
-            return tuple(range(bounds[0][0], largest + 1))
         steps = _steps(largest, fine=not self._config.pad)
+        if not self._gpu:
+            steps += range(1, min(largest, CPU_EXACT_ROWS))
         sizes = {
             size for low, high in bounds for size in (low, high, *steps) if low <= size <= min(high, largest)
         }

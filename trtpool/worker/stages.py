@@ -44,13 +44,10 @@ def public_spec(config: ModelConfig, spec: ModelSpec) -> ModelSpec:
 
 
 def _plan(config: ModelConfig, spec: ModelSpec) -> tuple[Recipe | None, Task | None]:
-    try:
-        if config.image and len(spec.inputs) != 1:
-            raise ConfigError(f"`image:` needs a model with one input, not {[i.name for i in spec.inputs]}")
-        recipe = Recipe(config.image, spec.inputs[0]) if config.image else None
-        return recipe, make_task(config.postprocess, spec, bool(recipe)) if config.postprocess else None
-    except ConfigError as error:
-        raise ConfigError(f"model {spec.name!r}: {error}") from None
+    if config.image and len(spec.inputs) != 1:
+        raise ConfigError(f"`image:` needs a model with one input, not {[i.name for i in spec.inputs]}")
+    recipe = Recipe(config.image, spec.inputs[0]) if config.image else None
+    return recipe, make_task(config.postprocess, spec, bool(recipe)) if config.postprocess else None
 
 
 class Stages:
