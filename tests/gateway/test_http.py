@@ -37,6 +37,13 @@ def test_pictures_in_json_are_base64_with_any_line_ends_or_mark(served):
     assert labels(served.request(COLOUR, codecs.BOM_UTF8 + b"\r\n" + body)[1]) == ["green"]
 
 
+def test_a_form_upload_is_told_what_to_send_instead(served):
+    form = b"--x\r\n\r\n" + picture((0, 255, 0)) + b"\r\n--x--\r\n"
+    status, body = served.request(COLOUR, form, Content_Type="multipart/form-data; boundary=x")
+    assert status == 400
+    assert b"--data-binary" in body
+
+
 def test_a_chunked_body(served):
     file = picture((0, 255, 0))
     assert labels(served.request(COLOUR, iter([file[:7], file[7:]]))[1]) == ["green"]

@@ -52,6 +52,8 @@ async def decode(
     text = start.removeprefix(codecs.BOM_UTF8)
     # curl labels a file and JSON alike, but no picture format starts with a brace.
     if json_length == 0 or (model.takes_pictures and not json_length and text[:64].lstrip()[:1] != b"{"):
+        if headers.get("Content-Type", "").startswith("multipart/"):
+            raise InputError("send the file as the whole body, not in a form: curl --data-binary @photo.jpg")
         return _bare(model, start, binary_answer=json_length == 0)
 
     header = _parse(text)
