@@ -14,7 +14,7 @@ from trtpool.tensors import Array, Layout, Tensors, aligned, layout_of
 
 PARALLEL_BYTES = 4 << 20
 """One core copies about 9 GB/s, less than one GPU takes in. From this size on, several share a copy."""
-_COPIERS = min(int(os.environ.get("X_COPIERS", 4)), linux.usable_cores())
+_COPIERS = min(4, linux.usable_cores())
 _PICTURE_COLUMNS = 4
 
 

@@ -33,12 +33,11 @@ class Companion:
         self._threads: list[int] = []
         self._cores = os.sched_getaffinity(0)
         self._core: int | None = None
-        self.on = True
 
     def give_way(self) -> None:
         """One turn of a spinning loop."""
         core = linux.current_core()
-        if core != self._core and self.on:
+        if core != self._core:
             self._move(core)
         os.sched_yield()
 

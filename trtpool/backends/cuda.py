@@ -50,6 +50,7 @@ class CudaDevice:
         """With `spins`, every thread that waits for the GPU takes a core to do so."""
         self._number, self.spins = number, spins
         self._cleanup = contextlib.ExitStack()
+        self.has_urgent_work = False
         self.waiting: set[object] = set()
         """The streams that some thread is waiting for."""
 

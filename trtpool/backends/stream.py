@@ -12,7 +12,6 @@ from typing import Any
 from trtpool.backends.base import Timing
 from trtpool.backends.cuda import CudaDevice, check, cu
 
-X_LATE = int(__import__("os").environ.get("X_LATE", 0))
 _SIGNATURES = {
     "cuEventElapsedTime": (c_void_p, c_void_p, c_void_p),
     "cuEventRecord": (c_void_p, c_void_p),
@@ -46,6 +45,7 @@ class Stream:
         self._marks = [int(check(cu.cuEventCreate(0))) for _ in range(4)]
         self._wakeup = int(check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC)))
         self._device, self._waiting = CudaDevice.current, CudaDevice.current.waiting
+        self._device.has_urgent_work |= urgent
         self._driver = _driver()
         self._milliseconds, self._flags = c_float(), c_uint()
 
@@ -69,8 +69,8 @@ class Stream:
         _check(self._driver.cuEventRecord(self._marks[moment], self.handle))
 
     def before_download(self) -> None:
-        """Streams share the GPU's copy queues, so a copy that waits for a model there holds up others."""
-        if self._waiting and X_LATE:
+        """Streams share the GPU's copy queues: a copy waiting there for its model can delay urgent ones."""
+        if self._waiting and self._device.has_urgent_work:
             self.wait()
 
     def wait(self) -> None:

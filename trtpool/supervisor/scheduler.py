@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import os
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -14,10 +13,8 @@ from trtpool.supervisor.jobs import Batch, Job, Part, Station
 from trtpool.supervisor.pace import Pace
 
 MAX_STRIKES = 3
-BUSY_BATCHES = int(os.environ.get("X_BUSY", 2))
+BUSY_BATCHES = 2
 """With this many batches a device has work enough, and another is only worth starting if it is as full."""
-X_FULL = float(os.environ.get("X_FULL", 1))
-X_CUT = int(os.environ.get("X_CUT", 1))
 
 
 class Scheduler:
@@ -89,10 +86,8 @@ class Scheduler:
         if len(running) >= station.lanes[model] or len(station.batches) >= station.credits:
             return 0
         usual = min(sizes[-1], sum([batch.rows for batch in running]) / len(running))
-        if len(running) >= BUSY_BATCHES and waiting < usual * X_FULL:
+        if len(running) >= BUSY_BATCHES and waiting < usual:
             return 0
-        if len(running) < X_CUT:
-            return waiting
         # A busy device should not compute padding: the odd rows can join the next batch.
         return sizes[max(0, bisect.bisect(sizes, waiting) - 1)]
 

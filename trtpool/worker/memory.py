@@ -19,9 +19,8 @@ if TYPE_CHECKING:
 class Segments:
     """Page-locks each segment on first use, in the background and within a budget.
 
-    Until then, or past the budget, copies to the GPU still work: they are only slower. A copy from
-    addresses that are being locked at that moment can go wrong, so what is locked is a second mapping,
-    which batches use only once it is ready.
+    Until then, or past the budget, copies to the GPU still work: they are only slower. What is locked is
+    a second mapping, which batches use only once it is ready, so no copy meets memory that is half locked.
     """
 
     def __init__(
@@ -77,7 +76,7 @@ class Segments:
             if number not in self._mapped or os.fstat(file.fileno()).st_size > self._budget:
                 return
             # Faulting the pages in first shortens the hold on the driver's lock, which every lane needs.
-            memory = self._mapped[number] if os.environ.get("X_ONEMAP") else _map(file, mmap.MAP_POPULATE)
+            memory = _map(file, mmap.MAP_POPULATE)
         if device.pin(np.frombuffer(memory, np.uint8).ctypes.data, len(memory)):
             self._budget -= len(memory)
             self._pinned[number] = memory
