@@ -109,4 +109,6 @@ class Workload:
         if outputs[OUTPUT].shape != shape:
             return f"wrong shape: {outputs[OUTPUT].shape} for {shape}"
         error = excerpt(outputs[OUTPUT]) - values
-        return None if ((error * error).sum(1) <= limits).all() else "wrong answer"
+        worst = ((error * error).sum(1) / limits).max()
+        # Rounding would be just over the limit, and another sample's answer at least twice over it.
+        return None if worst <= 1 else f"wrong answer: {worst**0.5:.2g} times the error allowed"

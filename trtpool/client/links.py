@@ -119,6 +119,8 @@ class TcpLink:
         self._end("the connection was closed")
 
     def close(self) -> None:
+        """After `interrupt`, or in a forked child, where the thread is gone."""
+        self._thread.join()  # Or it could read a descriptor whose number has been reused.
         self._to_send.close()
         self._to_receive.close()
 
@@ -152,8 +154,6 @@ class TcpLink:
                 while self._outgoing:
                     with contextlib.suppress(zmq.Again):  # The link is down; the monitor will say why.
                         dealer.send_multipart(self._outgoing.popleft(), zmq.NOBLOCK, copy=False)
-        except ValueError:  # The bells were closed.
-            pass
         finally:
             self._end(reason)
             self._context.destroy(linger=0)
