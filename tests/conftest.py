@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import signal
 
 import pytest
 from hypothesis import settings
@@ -7,6 +8,9 @@ from hypothesis import settings
 from trtpool.backends.driver import visible_gpus
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+# A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
