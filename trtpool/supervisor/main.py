@@ -47,8 +47,6 @@ class Supervisor:
         logs.configure(self._config.log)
         linux.allow_many_files()
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Or NumPy starts a thread per core in each child.
-        # With the default of 8, lanes share the GPU's work queues and wait for each other's batches.
-        os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
         self.loop.catch([signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD])
         with contextlib.ExitStack() as cleanup:
             self._open(cleanup)
