@@ -14,6 +14,7 @@ from trtpool.backends.cuda import CudaDevice, check, cu
 
 _SIGNATURES = {
     "cuEventElapsedTime": (c_void_p, c_void_p, c_void_p),
+    "cuEventQuery": (c_void_p,),
     "cuEventRecord": (c_void_p, c_void_p),
     "cuGraphLaunch": (c_void_p, c_void_p),
     "cuMemcpyAsync": (c_void_p, c_void_p, c_size_t, c_void_p),
@@ -84,6 +85,8 @@ class Stream:
             check(cu.cuEventSynchronize(event))
         finally:
             self._waiting.discard(self)
+        # A fault in another lane ends this one's work too. Results count only if the context outlived them.
+        _check(self._driver.cuEventQuery(event))
 
     def timing(self) -> Timing:
         return Timing(self._seconds(0), self._seconds(1), self._seconds(2))
