@@ -29,15 +29,30 @@ class Case:
             _close(outputs[name], expected, self.tolerance) for name, expected in self.answer.items()
         )
 
+    def explain(self, outputs: Tensors, others: Sequence["Case"]) -> str:
+        """How an answer is wrong, which tells rounding from a mix-up or from a run that was cut short."""
+        if any(other.accepts(outputs) for other in others):
+            return "it is another job's answer"
+        for name, expected in self.answer.items():
+            if name in outputs and outputs[name].shape == expected.shape and expected.dtype.kind != "U":
+                errors = _row_errors(outputs[name], expected)
+                if bad := {row: f"{e:.1%}" for row, e in enumerate(errors) if not e <= self.tolerance}:
+                    return f"{len(bad)} of the {len(errors)} rows of {name!r} are off: {bad}"[:300]
+        return "its names, shapes or text differ"
+
 
 def _close(actual: Array, expected: Array, tolerance: float) -> bool:
     if np.array_equal(actual, expected):
         return True
     if actual.shape != expected.shape or expected.dtype.kind == "U":
         return False
-    # Row by row, or one wrong row would vanish in a large job.
+    return all(error <= tolerance for error in _row_errors(actual, expected))
+
+
+def _row_errors(actual: Array, expected: Array) -> list[float]:
+    """Row by row, or one wrong row would vanish in a large job."""
     rows = zip(actual, expected, strict=True) if expected.ndim > 1 else [(actual, expected)]
-    return all(error_of(got, wanted) <= tolerance for got, wanted in rows)
+    return [error_of(got, wanted) for got, wanted in rows]
 
 
 def collect(

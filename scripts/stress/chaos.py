@@ -23,6 +23,7 @@ def run(trial: Trial, jobs: int, plan: dict[str, int], hang: float) -> None:
     trial.start_load()
     for index, kind in enumerate(schedule, 1):
         _reach(trial, jobs * index // (len(schedule) + 1))
+        print(f"{kind} at job {trial.counts()['submitted']:,}", flush=True)
         if kind == CLIENT_KILL:
             victim = trial.start_client()
             trial.wait_for("a new client's first answer", victim.has_answers)

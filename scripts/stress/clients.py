@@ -127,7 +127,9 @@ def _send(traffic: Traffic, seed: int, counts: Any, stop: Any) -> None:
 
     def judge(number: int, outputs: Any) -> str | None:
         case = cases[number % len(cases)]
-        return None if case.accepts(outputs) else f"wrong answer from {case.model!r} to job {number}"
+        if case.accepts(outputs):
+            return None
+        return f"wrong answer from {case.model!r} to job {number}: {case.explain(outputs, cases)}"
 
     with PoolClient(traffic.address) as client:
         pacer = Pacer(tally, submit, 1, judge)

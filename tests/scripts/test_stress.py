@@ -70,3 +70,12 @@ def test_one_wrong_row_among_many_is_wrong():
     assert not case.accepts({"y": answer[:-1]})
     assert not case.accepts({"y": answer * np.nan})
     assert not case.accepts({"z": answer})
+
+
+def test_a_wrong_answer_is_explained():
+    ones = np.ones((3, 8), np.float32)
+    case, other = (Case("m", [], {"y": answer}, tolerance=0.05) for answer in (ones, -ones))
+    assert case.explain({"y": -ones}, [case, other]) == "it is another job's answer"
+    halved = {"y": ones * [[1], [0.5], [1]]}
+    assert case.explain(halved, [case, other]) == "1 of the 3 rows of 'y' are off: {1: '50.0%'}"
+    assert "shapes" in case.explain({"y": ones[:2]}, [case, other])
