@@ -1,4 +1,5 @@
 import pickle
+import zipfile
 
 import numpy as np
 import onnxruntime
@@ -45,6 +46,8 @@ def test_a_saved_model_loads_only_with_permission(trtpool, here, trained, kind):
     if kind == "whole":
         torch.save(trained, "m.pt")
     elif kind == "script":
+        if not hasattr(torch.jit, "script"):
+            pytest.skip("this PyTorch has no TorchScript")
         torch.jit.script(trained).save("m.pt")
     else:
         dynamic = ({0: torch.export.Dim("rows")},)
@@ -54,6 +57,13 @@ def test_a_saved_model_loads_only_with_permission(trtpool, here, trained, kind):
     assert "--allow-pickle" in trtpool("export", "m.pt", *shape, fails=True)
     trtpool("export", "m.pt", *shape, "--allow-pickle")
     assert_same("m.onnx", trained)
+
+
+@pytest.mark.skipif(hasattr(torch.jit, "load"), reason="this PyTorch has TorchScript")
+def test_torchscript_is_refused_by_name_where_pytorch_lacks_it(trtpool):
+    with zipfile.ZipFile("m.pt", "w") as archive:
+        archive.writestr("m/constants.pkl", b"")
+    assert "is TorchScript" in trtpool("export", "m.pt", "--allow-pickle", fails=True)
 
 
 def test_nothing_in_a_pickle_runs_without_permission(trtpool, here):

@@ -20,6 +20,9 @@ from trtpool.build.samples import random_array
 from trtpool.errors import BuildError, EngineError, JobError
 from trtpool.tensors import Tensors
 
+jit: Any = torch.jit
+"""Its functions are gone from PyTorch 2.16."""
+
 OPSET = 18
 TOLERANCE = 1e-3
 BATCH = "batch"
@@ -125,8 +128,8 @@ def _write(flat: _ByName, inputs: Sequence[Input], example: Tensors, outputs: li
     write = partial(torch.onnx.export, input_names=list(example), output_names=outputs, opset_version=OPSET)
     try:
         with quietly(), torch.no_grad():
-            if isinstance(flat.model, torch.jit.ScriptModule):  # Only the older exporter reads TorchScript.
-                traced = torch.jit.trace(flat, tensors, check_trace=False)  # type: ignore[no-untyped-call]
+            if isinstance(flat.model, jit.ScriptModule):  # Only the older exporter reads TorchScript.
+                traced = jit.trace(flat, tensors, check_trace=False)
                 write(traced, tensors, path, dynamo=False, dynamic_axes=axes)
             else:
                 write(flat, tensors, path, dynamic_shapes=(tuple(axes.values()),), external_data=False)

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from trtpool.build.export import BATCH, Input
+from trtpool.build.export import BATCH, Input, jit
 from trtpool.errors import BuildError
 
 _CHECKPOINT_KEYS = ("state_dict", "model_state_dict", "model")
@@ -110,12 +110,17 @@ def _from_file(path: Path, allow_pickle: bool) -> Source:
             f"{path} holds only weights. Name the architecture too: "
             f"trtpool export timm:NAME (or torchvision:NAME, or module:factory) --weights {path}"
         )
+    if is_script and not hasattr(jit, "load"):
+        raise BuildError(
+            f"{path} is TorchScript, which PyTorch {torch.__version__} cannot load; "
+            "export it with `pip install 'torch<2.15'`"
+        )
     if not allow_pickle:  # Exported programs and TorchScript have pickles inside as well.
         raise BuildError(f"{path} is a saved model, and {_PICKLE}")
     if is_program:
         return _from_program(torch.export.load(io.BytesIO(path.read_bytes())))  # By path, it insists on .pt2.
     sys.path.insert(0, str(Path.cwd()))
-    saved = torch.jit.load(path, "cpu") if is_script else torch.load(path, "cpu", weights_only=False)  # type: ignore[no-untyped-call]
+    saved = jit.load(path, "cpu") if is_script else torch.load(path, "cpu", weights_only=False)
     return _module(saved.get("model", saved) if isinstance(saved, dict) else saved, str(path))
 
 
@@ -155,7 +160,7 @@ def _module(model: object, origin: str) -> Source:
 
 
 def _safe_load(path: Path) -> Any:
-    """A file of tensors and plain data, or None if it holds other objects."""
+    """A file of tensors and plain data, or None if it may hold other objects."""
     try:
         if path.suffix.lower() == ".safetensors":
             from safetensors.torch import load_file
@@ -163,16 +168,22 @@ def _safe_load(path: Path) -> Any:
             return load_file(path)
         return torch.load(path, "cpu", weights_only=True)
     except Exception as error:
-        if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+        # Newer versions of PyTorch refuse a bare pickle, the format before 1.6, without looking inside.
+        if isinstance(error, pickle.UnpicklingError) and ("GLOBAL" in str(error) or _is_bare_pickle(path)):
             return None
         raise BuildError(f"{path} is not a PyTorch or safetensors file, or is cut short") from None
+
+
+def _is_bare_pickle(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(1) == pickle.PROTO
 
 
 def _read_weights(path: Path, allow_pickle: bool) -> dict[str, torch.Tensor]:
     saved = _safe_load(path)
     if saved is None:
         if not allow_pickle:
-            raise BuildError(f"{path} holds more than tensors, so {_PICKLE}")
+            raise BuildError(f"{path} may hold more than tensors, so {_PICKLE}")
         sys.path.insert(0, str(Path.cwd()))
         try:
             saved = torch.load(path, "cpu", weights_only=False)
