@@ -79,7 +79,8 @@ def test_a_stuck_job_cannot_hold_up_the_exit(serve):
     for future in futures:
         assert isinstance(future.exception(PATIENCE), UnavailableError)
     assert "timeouts.drain" in str(futures[1].exception())
-    pool.process.wait(PATIENCE)
+    assert pool.process.wait(PATIENCE) == 0
+    assert "WARNING MainProcess: worker 0 on the CPU did not stop cleanly: did not exit in time" in pool.log
 
 
 def test_a_model_that_fails_to_load_gives_one_error_and_no_restarts(serve, devices, tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import signal
 from collections.abc import Callable
 from multiprocessing.context import SpawnProcess
 from typing import Any, Literal
@@ -174,12 +175,14 @@ class Seat:
         self._process = None
         ending = describe_exit(code)
         self.state = "waiting"
-        if not self.is_wanted:
-            log.info("%s %s", self.name, ending)
-        else:
+        if self.is_wanted:
             self.restarts += 1
             self.error = self._cause or PoolError(ending)
             log.warning("%s is gone: %s", self.name, self.error)
             if not self._was_ready:
                 self.postpone(self.error)
+        elif code in (0, -signal.SIGTERM):  # A child that has only just started has no handler yet.
+            log.info("%s %s", self.name, ending)
+        else:
+            log.warning("%s did not stop cleanly: %s", self.name, self._cause or ending)
         self.on_exit()
