@@ -160,8 +160,9 @@ def check(run: Run, part: str) -> None:
     for workers in (1, 2):
         with run.serve(part, workers) as (client, seconds):
             got = [future.result() for future in [client.submit(job, timeout=120) for job in jobs]]
-            figures, spec = compare(part, jobs, got, wanted), client.models()[part]
-        say(part, f"{workers} worker(s), ready in {seconds:.1f} s, all exited 0: {figures}")
+            say(part, f"{workers} worker(s), ready in {seconds:.1f} s: {compare(part, jobs, got, wanted)}")
+            spec = client.models()[part]
+        say(part, f"{workers} worker(s) exited 0")
         if part != "unet" and not spec.merge:
             raise Failed(f"its jobs are not batched: {spec.verdict}")
 
@@ -208,8 +209,14 @@ def say(part: str, text: str) -> None:
 @click.option("--weights", type=click.Path(exists=True, path_type=Path), help="From pretrained_models.py.")
 @click.option("--folder", type=Path, help="Keeps the ONNX files for the next run.")
 @click.option("--export-only", is_flag=True, help="Write the ONNX files, and serve nothing.")
+@click.option("--at-once", default=1, help="Parts run together. Many CUDA contexts slow each other's exit.")
 def main(
-    parts: tuple[str, ...], devices: str, weights: Path | None, folder: Path | None, export_only: bool
+    parts: tuple[str, ...],
+    devices: str,
+    weights: Path | None,
+    folder: Path | None,
+    export_only: bool,
+    at_once: int,
 ) -> None:
     parts = parts or tuple(PARTS)
     run = Run((folder or Path(tempfile.gettempdir(), "trtpool-pretrained")).absolute(), weights, devices)
@@ -221,7 +228,7 @@ def main(
             say(part, f"FAILED: {error if isinstance(error, Failed | PoolError) else repr(error)}")
             failed.add(part)
 
-    with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn")) as executor:
+    with ProcessPoolExecutor(at_once, multiprocessing.get_context("spawn")) as executor:
         futures = {executor.submit(Run.model if export_only else check, run, part): part for part in parts}
         for future in as_completed(futures):
             report(futures[future], future.exception())
