@@ -187,10 +187,12 @@ class Trial:
             print(watch.table(self._readings, self._times))
         if len(self._readings) < watch.MIN_READINGS:
             print("The run was too short to judge memory and descriptors.")
+        elif counts["submitted"] < watch.MIN_JOBS:
+            print(f"The run was too short to judge memory, which takes {watch.MIN_JOBS:,} jobs.")
         shown = ["submitted", "right", *BREACHES, *(name for name in ("shed", "abandoned") if counts[name])]
         print(", ".join(f"{name} {counts[name]:,}" for name in shown), f"in {seconds:,.1f} s")
         self.breaches += [f"{counts[name]:,} {name}" for name in BREACHES if counts[name]]
-        self.breaches += watch.growth(self._readings) if self._readings else []
+        self.breaches += watch.growth(self._readings, counts["submitted"]) if self._readings else []
         if self.breaches:
             raise Breach(
                 f"{'; '.join(self.breaches)}\nThe pool's log ends with:\n{self.pool.output()[-1500:]}"

@@ -12,6 +12,8 @@ GROWTH = 1.1
 SLACK = {"MB": 24, "fds": 8}
 """On top of GROWTH: what allocators and reconnecting sockets vary by."""
 MIN_READINGS = 8
+MIN_JOBS = 4000
+"""Memory rises over the first several hundred jobs, until the largest have met in a batch."""
 
 
 def read(status: Mapping[str, Any], clients: Sequence[int]) -> Reading:
@@ -44,10 +46,12 @@ def _gpu_bytes(uuid: str) -> int:
         pynvml.nvmlShutdown()
 
 
-def growth(readings: Sequence[Reading]) -> Iterator[str]:
+def growth(readings: Sequence[Reading], jobs: int = MIN_JOBS) -> Iterator[str]:
     """What is higher in the run's last quarter than in its second. The first is for warming up."""
     quarter = len(readings) // 4
     for name in readings[0] if len(readings) >= MIN_READINGS else ():
+        if name.endswith("MB") and jobs < MIN_JOBS:
+            continue
         early, late = (
             statistics.median(reading[name] for reading in part)
             for part in (readings[quarter : 2 * quarter], readings[-quarter:])

@@ -62,6 +62,11 @@ def test_warming_up_and_spikes_are_not_growth():
     assert verdict(range(100, 340, 20)) == ["pool MB grew from 180 to 300"]
 
 
+def test_a_run_of_few_jobs_judges_descriptors_but_not_memory():
+    readings = [{"pool MB": value, "pool fds": value} for value in range(100, 340, 20)]
+    assert list(watch.growth(readings, jobs=500)) == ["pool fds grew from 180 to 300"]
+
+
 def test_one_wrong_row_among_many_is_wrong():
     answer = np.random.default_rng(0).random((1000, 8), np.float32)
     case = Case("m", [], {"y": answer}, tolerance=0.05)
