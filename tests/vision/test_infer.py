@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tracemalloc
 
+import matplotlib
 import numpy as np
 import onnx
 import pytest
@@ -125,6 +126,22 @@ def test_boxes_and_masks_are_drawn_where_they_belong(run):
     run("flag.npy", "-m", "masks", "--draw", "out")
     changed = np.abs(np.asarray(Image.open("out/flag.npy.jpg"), int) - flag[..., ::-1]).max(2) > 30
     assert not changed[:, :60].any() and changed[:, 68:].all()
+
+
+@pytest.mark.parametrize("has_font", [True, False])
+def test_labels_beyond_ascii_are_drawn_where_the_font_is_installed(tmp_path, has_font):
+    fonts = matplotlib.get_data_path() if has_font else str(tmp_path)
+    check = """if True:
+        import numpy as np
+        from trtpool.vision.draw import draw
+
+        answer = {"classes": np.array([0]), "scores": np.array([1.0])}
+        black = np.zeros((99, 99, 3), np.uint8)
+        print(len({draw(black, answer | {"labels": np.array([name])}).tobytes() for name in "ÄéЖ"}))
+    """
+    env = os.environ | {"XDG_DATA_HOME": fonts, "XDG_DATA_DIRS": fonts}
+    different = subprocess.check_output([sys.executable, "-c", check], env=env, text=True)
+    assert int(different) == (3 if has_font else 1)
 
 
 def test_arrays_with_and_without_a_batch_axis(run, tmp_path):

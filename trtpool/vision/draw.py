@@ -1,6 +1,7 @@
 """Answers drawn onto their picture."""
 
 import colorsys
+import functools
 
 import cv2
 import numpy as np
@@ -21,7 +22,7 @@ def draw(pixels: Array, answer: Tensors) -> Image.Image:
     if "classes" not in answer or "scores" not in answer:
         return image
     pen, size = ImageDraw.Draw(image), max(12, max(image.size) // 40)
-    font = ImageFont.load_default(size)
+    font = _font(size)
     classes, names = answer["classes"].ravel(), answer.get("labels", answer["classes"]).ravel()
     places = np.flatnonzero(classes >= 0)[::-1]  # the best one ends up on top
     boxes = answer["boxes"].tolist() if "boxes" in answer else []
@@ -49,6 +50,15 @@ def mask_in_picture(mask: Array, region: Array, width: int, height: int) -> Arra
     x0, y0, x1, y1 = region
     rows, columns = cells(height, y0, y1, mask.shape[0]), cells(width, x0, x1, mask.shape[1])
     return np.asarray(np.pad(mask, 1)[np.ix_(rows, columns)])
+
+
+@functools.lru_cache(maxsize=64)
+def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
+    """Pillow's own font has little more than ASCII."""
+    try:
+        return ImageFont.truetype("DejaVuSans.ttf", size)
+    except OSError:
+        return ImageFont.load_default(size)
 
 
 def _tinted(rgb: Array, mask: Array) -> Array:
