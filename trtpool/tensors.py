@@ -70,6 +70,11 @@ def convert(array: Array, spec: TensorSpec) -> Array:
         return array
     refusal = f"input {spec.name!r} takes {spec.dtype}, but got {array.dtype}"
     source, target = _kind(array.dtype), _kind(wanted)
+    if source in "SU":
+        raise InputError(
+            f"{refusal}, which is text or bytes. To send pictures or their paths, give the model an "
+            "`image:` section"
+        )
     if source not in "biuf":
         raise InputError(refusal)
     if target == "f":

@@ -139,6 +139,8 @@ def test_integers_are_widened_but_never_wrapped(client):
         ("affine", np.zeros(4), r"array\[None\]"),
         ("affine", np.full((1, 4), 1e300), "too large"),
         ("affine", [["a"] * 4], "takes float32"),
+        ("affine", ["photo.jpg"], "`image:` section"),
+        ("affine", b"JPEG bytes", "`image:` section"),
         ("tokens", {"ids": np.zeros((1, 4), int)}, r"\['ids', 'mask'\]"),
         ("tokens", {**tokens(1, 4), "extra": np.zeros(1)}, r"\['ids', 'mask'\]"),
         ("tokens", np.zeros((1, 4), int), "needs a dict"),
