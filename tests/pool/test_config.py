@@ -58,6 +58,7 @@ def test_a_file_reads_the_same_however_it_was_saved(load, text, encoding):
         ("models: {net: {path: net.onnx, max_bach: 8}}", ["models.net.max_bach: 8", "mean 'max_batch'?"]),
         ("models: {net: {path: net.onnx, precision: fp61}}", ["precision: 'fp61'", "'fp16'"]),
         ("models: {net: {path: net.onnx, after: hooks.py}}", ["after: 'hooks.py'", "module:function"]),
+        ("models: {net: {path: net.onnx, image: {mean: [104, 117, 123]}}}", ["net.image", "`scale: 1`"]),
         ("models: {a/b: {path: net.onnx}}", ["'a/b'", "letters"]),
         (f"models: {{net: {{path: {'x' * 300}}}}}", ["models.net.path", "too long"]),
         ("models:\n  net: {path: net.onnx}\n  net: {path: net.onnx}", ["'net' appears twice", "line 3"]),

@@ -36,6 +36,12 @@ class ImageConfig(Section):
             raise ValueError("crop_fraction needs `resize: crop`")
         return self
 
+    @model_validator(mode="after")
+    def _mean_among_the_pixels(self) -> Self:
+        if max(self.mean, default=0) > 255 * self.scale and "scale" not in self.model_fields_set:
+            raise ValueError("pixels are scaled to 0..1, so divide mean and std by 255, or set `scale: 1`")
+        return self
+
 
 class PostprocessConfig(Section):
     task: Task
