@@ -192,7 +192,7 @@ class Trial:
         shown = ["submitted", "right", *BREACHES, *(name for name in ("shed", "abandoned") if counts[name])]
         print(", ".join(f"{name} {counts[name]:,}" for name in shown), f"in {seconds:,.1f} s")
         self.breaches += [f"{counts[name]:,} {name}" for name in BREACHES if counts[name]]
-        self.breaches += watch.growth(self._readings, counts["submitted"]) if self._readings else []
+        self.breaches += watch.growth(self._readings, counts["submitted"])
         if self.breaches:
             raise Breach(
                 f"{'; '.join(self.breaches)}\nThe pool's log ends with:\n{self.pool.output()[-1500:]}"

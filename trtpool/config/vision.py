@@ -38,7 +38,7 @@ class ImageConfig(Section):
 
     @model_validator(mode="after")
     def _mean_among_the_pixels(self) -> Self:
-        if max(self.mean, default=0) > 255 * self.scale and "scale" not in self.model_fields_set:
+        if "scale" not in self.model_fields_set and max(self.mean, default=0) > 1:
             raise ValueError("pixels are scaled to 0..1, so divide mean and std by 255, or set `scale: 1`")
         return self
 
