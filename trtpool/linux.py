@@ -15,17 +15,24 @@ from trtpool.errors import ProtocolError
 Poller = select.epoll
 READABLE, WRITABLE = select.EPOLLIN, select.EPOLLOUT
 
-_libc = ctypes.PyDLL(None)
+_libc = ctypes.PyDLL(None, use_errno=True)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _PR_SET_PDEATHSIG = 1
-_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+# conda's Python is built for an older C library, so its `os` and `fcntl` know nothing of memfd.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
+_F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
+_SEALS = _F_SEAL_SEAL | _F_SEAL_SHRINK | _F_SEAL_GROW
 
 
 def create_memory(nbytes: int) -> io.FileIO:
     """Anonymous shared memory: /dev/shm's size does not limit it, and no crash can leave it behind."""
-    file = io.FileIO(os.memfd_create("trtpool", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+")
+    descriptor = _libc.memfd_create(b"trtpool", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if descriptor < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    file = io.FileIO(descriptor, "r+")
     file.truncate(nbytes)
-    fcntl.fcntl(file, fcntl.F_ADD_SEALS, _SEALS)
+    fcntl.fcntl(file, _F_ADD_SEALS, _SEALS)
     return file
 
 
@@ -35,7 +42,7 @@ def sealed_size(file: io.FileIO) -> int:
         writable = fcntl.fcntl(file, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDWR
         if (
             writable
-            and fcntl.fcntl(file, fcntl.F_GET_SEALS) == _SEALS
+            and fcntl.fcntl(file, _F_GET_SEALS) == _SEALS
             and (size := os.fstat(file.fileno()).st_size)
         ):
             return size

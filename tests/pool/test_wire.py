@@ -1,8 +1,8 @@
 """Whatever a client sends, the pool answers it or hangs up, and goes on serving the others."""
 
 import contextlib
+import ctypes
 import io
-import os
 import socket
 
 import msgpack
@@ -225,7 +225,7 @@ def test_a_client_reaches_only_its_own_memory(pool):
 
 
 def test_memory_that_could_shrink_under_a_worker_is_refused(pool):
-    with io.FileIO(os.memfd_create("unsealed"), "r+") as file, connect(pool, Ipc) as raw:
+    with io.FileIO(ctypes.CDLL(None).memfd_create(b"unsealed", 0), "r+") as file, connect(pool, Ipc) as raw:
         file.truncate(4096)
         raw.send(SEGMENT, raw.greet(), attachment=file)
         assert "sealed" in raw.expect(FAILED)[3]
