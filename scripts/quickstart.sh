@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-[ -x .venv/bin/pip ] || "${PYTHON:-python3}" -m venv .venv
+[ -x .venv/bin/pip ] || "${PYTHON:-python$(<.python-version)}" -m venv .venv
 echo "Installing into .venv"
 .venv/bin/pip install --quiet --editable '.[quickstart]'
 exec .venv/bin/python scripts/quickstart.py "$@"

@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-[ -x .venv/bin/pip ] || "${PYTHON:-python3}" -m venv .venv
+[ -x .venv/bin/pip ] || "${PYTHON:-python$(<.python-version)}" -m venv .venv
 export PATH="$PWD/.venv/bin:$PATH"
 echo "Installing into .venv. The first time, PyTorch makes this several GB."
 pip install --quiet --editable '.[test]'

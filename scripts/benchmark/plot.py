@@ -1,5 +1,6 @@
 """One panel of bars for each row."""
 
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -28,7 +29,7 @@ def _panel(row: Row, results: Sequence[Result]) -> Panel:
 def draw(results: Sequence[Result], title: str, file: Path) -> None:
     panels = [_panel(row, [r for r in results if r["row"] == row.name and not problem(r)]) for row in ROWS]
     panels = sorted((panel for panel in panels if panel[1]), key=lambda panel: -len(panel[1]))
-    lines = [panels[first : first + COLUMNS] for first in range(0, len(panels), COLUMNS)]
+    lines = list(itertools.batched(panels, COLUMNS, strict=False))
     if not lines:
         return
     slots = [len(line[0][1]) for line in lines]

@@ -1,14 +1,12 @@
 """Models, reference answers and engines, made once and kept in the work folder."""
 
-import contextlib
 import os
-import signal
 import subprocess
 import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -18,8 +16,6 @@ from scripts.benchmark.server import REPOSITORY
 from trtpool.bench.load import processes
 from trtpool.config import ModelConfig, parse
 from trtpool.tensors import Tensors
-
-T = TypeVar("T")
 
 PATIENCE = 300
 
@@ -38,18 +34,15 @@ class Helper:
 
     def __init__(self) -> None:
         self._executor = ProcessPoolExecutor(1, processes)
-        self._pid = self._executor.submit(os.getpid).result()
 
-    def call(self, function: Callable[..., T], *arguments: Any, timeout: float = PATIENCE) -> T:
+    def call[T](self, function: Callable[..., T], *arguments: Any, timeout: float = PATIENCE) -> T:
         return self._executor.submit(function, *arguments).result(timeout)
 
     def stop(self) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            os.kill(self._pid, signal.SIGKILL)
-        self._executor.shutdown()
+        self._executor.kill_workers()
 
 
-def apart(function: Callable[..., T], *arguments: Any) -> T:
+def apart[T](function: Callable[..., T], *arguments: Any) -> T:
     helper = Helper()
     try:
         return helper.call(function, *arguments)

@@ -73,7 +73,7 @@ class Runner:
         """Each request's outputs, valid until the next is asked for."""
         rows = max(len(next(iter(request.values()))) for request in requests)
         step = BATCH_SIZES[-1] // rows
-        for batch in (requests[first : first + step] for first in range(0, len(requests), step)):
+        for batch in itertools.batched(requests, step):
             yield from self._pictures(batch) if self._stages else self._tensors(batch)
 
     def _pictures(self, requests: Sequence[Tensors]) -> list[Tensors]:

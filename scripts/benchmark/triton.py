@@ -1,23 +1,25 @@
 """Runs the real Triton server that NVIDIA ships in its `nvidia-pytriton` wheel.
 
-    pip install --no-deps --target FOLDER nvidia-pytriton==0.7.0 numpy==1.26.4
-    export TRITON_SITE=FOLDER
-
-The wheel has the Python backend only, and that backend returns empty outputs under NumPy 2,
-so the models get the NumPy in FOLDER and everything else from this interpreter.
-TRITON_PYTHONHOME names another Python of this version, for when this one has no shared libpython.
+The wheel has the Python backend only, and that backend returns empty outputs under NumPy 2. So it lives
+in a Python 3.12 environment of its own, whose interpreter TRITON_PYTHON names; see docs/bench.md.
 """
 
+import json
 import os
 import shutil
-import sys
-import sysconfig
+import subprocess
 from collections.abc import Mapping
 from pathlib import Path
-from site import getsitepackages
 from typing import NamedTuple
 
 from scripts.benchmark.server import HOST, REPOSITORY, Server, answers, free_port
+
+_DESCRIBE_PYTHON = """
+import importlib.metadata, json, sys, sysconfig
+site = str(importlib.metadata.distribution("nvidia-pytriton").locate_file(""))
+libraries = sysconfig.get_config_var("LIBDIR")
+print(json.dumps([sysconfig.get_python_version(), sys.base_prefix, libraries, site, sys.path]))
+"""
 
 
 class TritonModel(NamedTuple):
@@ -33,13 +35,15 @@ class Triton(Server):
     grace = 0.0  # Its orderly exit takes seconds, and `stop` removes what it leaves behind.
 
     def __init__(self, folder: Path, models: Mapping[str, TritonModel], *options: str) -> None:
-        if "TRITON_SITE" not in os.environ:
-            raise RuntimeError(f"TRITON_SITE is not set. {__doc__}")
-        site = Path(os.environ["TRITON_SITE"]).absolute()
-        home = site / "pytriton/tritonserver"
+        if "TRITON_PYTHON" not in os.environ:
+            raise RuntimeError(f"TRITON_PYTHON is not set. {__doc__}")
+        version, python, libraries, site, path = json.loads(
+            subprocess.check_output([os.environ["TRITON_PYTHON"], "-I", "-c", _DESCRIBE_PYTHON])
+        )
+        home = Path(site, "pytriton/tritonserver")
         folder = folder.absolute()
-        _write_backend(home, folder / "backends/python")
-        _write_models(models, folder / "models", site)
+        _write_backend(home, version, folder / "backends/python")
+        _write_models(models, folder / "models", [str(REPOSITORY), *path])
 
         self.port, grpc_port = free_port(), free_port()
         self.http, self.grpc = f"{HOST}:{self.port}", f"{HOST}:{grpc_port}"
@@ -57,11 +61,17 @@ class Triton(Server):
             "--disable-auto-complete-config",
             *options,
         ]
-        python = os.environ.get("TRITON_PYTHONHOME", sys.base_prefix)
-        libraries = [site / "nvidia_pytriton.libs", f"{python}/lib", sysconfig.get_config_var("LIBDIR")]
-        search = ":".join(map(str, filter(None, [*libraries, os.environ.get("LD_LIBRARY_PATH")])))
+        search = [
+            f"{site}/nvidia_pytriton.libs",
+            f"{python}/lib",
+            libraries,
+            os.environ.get("LD_LIBRARY_PATH"),
+        ]
         # The embedded Python looks for its standard library beside the first python3 on PATH.
-        env = {"LD_LIBRARY_PATH": search, "PATH": f"{python}/bin:{os.environ['PATH']}"}
+        env = {
+            "LD_LIBRARY_PATH": ":".join(filter(None, search)),
+            "PATH": f"{python}/bin:{os.environ['PATH']}",
+        }
         super().__init__(command, folder / "triton.log", env)
 
     def is_ready(self) -> bool:
@@ -73,18 +83,15 @@ class Triton(Server):
             region.unlink(missing_ok=True)
 
 
-def _write_backend(home: Path, backend: Path) -> None:
+def _write_backend(home: Path, version: str, backend: Path) -> None:
     shutil.copytree(home / "backends/python", backend, dirs_exist_ok=True)
-    stub = home / "python_backend_stubs" / sysconfig.get_python_version() / "triton_python_backend_stub"
+    stub = home / "python_backend_stubs" / version / "triton_python_backend_stub"
     Path(shutil.copy(stub, backend)).chmod(0o755)
 
 
-def _write_models(models: Mapping[str, TritonModel], repository: Path, site: Path) -> None:
+def _write_models(models: Mapping[str, TritonModel], repository: Path, path: list[str]) -> None:
     shutil.rmtree(repository, ignore_errors=True)
-    # The embedded Python ignores PYTHONPATH and virtual environments.
-    extra = os.environ.get("PYTHONPATH", "").split(":")
-    path = [str(site), str(REPOSITORY), *filter(None, extra), *getsitepackages()]
-    preamble = f"import sys; sys.path[:0] = {path!r}\n"
+    preamble = f"import sys; sys.path[:0] = {path!r}\n"  # The embedded Python ignores virtual environments.
     for name, model in models.items():
         (repository / name / "1").mkdir(parents=True)
         (repository / name / "config.pbtxt").write_text(f'name: "{name}"\nbackend: "python"\n{model.config}')

@@ -34,7 +34,7 @@ def test_a_broken_pool_fails_the_run_but_not_the_other_systems(script, tmp_path)
     assert not report.problem(results["simulated", "trtpool"])
 
 
-@pytest.mark.skipif("TRITON_SITE" not in os.environ, reason="needs Triton and Mosec; see docs/bench.md")
+@pytest.mark.skipif("TRITON_PYTHON" not in os.environ, reason="needs Triton and Mosec; see docs/bench.md")
 def test_every_system_gives_right_answers_in_a_rehearsal(script, tmp_path):
     run, results = benchmark(script, tmp_path, "--devices", "cpu", "--rows", "single")
     assert run.returncode == 0, run.stderr

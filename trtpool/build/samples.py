@@ -1,5 +1,6 @@
 """The batches that a model is calibrated and verified on: the user's samples, or else random values."""
 
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -124,8 +125,8 @@ class Samples:
         [spec] = self._inputs
         # Folders are often sorted by class, and only the first samples are used.
         files = [files[index] for index in np.random.default_rng(0).permutation(len(files))]
-        for start in range(0, len(files), self._rows):
-            pixels = preprocess_files(files[start : start + self._rows], self._config.image, spec)
+        for batch in itertools.batched(files, self._rows, strict=False):
+            pixels = preprocess_files(batch, self._config.image, spec)
             yield from self._batches({spec.name: pixels})
 
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -12,14 +12,12 @@ if TYPE_CHECKING:
     from trtpool import PoolClient
     from trtpool.spec import ModelSpec
 
-F = TypeVar("F", bound=Callable[..., Any])
-Model = TypeVar("Model")
 Shapes = dict[str, list[int]]
 
 existing_file = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-def connection(command: F) -> F:
+def connection[F: Callable[..., Any]](command: F) -> F:
     """Adds `address`, `key` and `server_key`, the arguments of PoolClient."""
     options = [
         click.option("--address", help="The pool's address.  [default: this user's private socket]"),
@@ -31,7 +29,7 @@ def connection(command: F) -> F:
     return command
 
 
-def pool_and_model(command: F) -> F:
+def pool_and_model[F: Callable[..., Any]](command: F) -> F:
     """Adds `connection`, with `config` for `reach_pool` and `model` for `served_model`."""
     private = "Start a private pool instead of using a running one."
     config = click.option("-c", "--config", type=existing_file, help=private)
@@ -53,13 +51,13 @@ def reach_pool(config: Path | None, address: dict[str, Any]) -> Iterator[dict[st
         yield {"address": pool.address}
 
 
-def choose_model(models: Mapping[str, Model], name: str | None) -> Model:
+def choose_model[Model](models: Mapping[str, Model], name: str | None) -> Model:
     if name in models or (name is None and len(models) == 1):
         return models[name or next(iter(models))]
     raise click.BadParameter(f"choose one of {', '.join(models)}", param_hint="--model")
 
 
-def served_model(client: "PoolClient", name: str | None) -> "ModelSpec":
+def served_model(client: PoolClient, name: str | None) -> ModelSpec:
     """Waits for a pool that is still loading, as a job would."""
     if not client.models():
         click.echo("Waiting for the pool to load its models", err=True)

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self
 
 from trtpool import errors, protocol
 from trtpool.channel import Channel
@@ -20,8 +20,6 @@ from trtpool.errors import ConfigError, UnavailableError
 
 if TYPE_CHECKING:
     from trtpool.config import PoolConfig
-
-Client = TypeVar("Client", bound=BaseClient)
 
 
 class Pool:
@@ -59,7 +57,7 @@ class Pool:
     def async_client(self) -> AsyncPoolClient:
         return self._kept_alive_by(AsyncPoolClient(self.address))
 
-    def _kept_alive_by(self, client: Client) -> Client:
+    def _kept_alive_by[Client: BaseClient](self, client: Client) -> Client:
         """A pool that is collected shuts down, which must not happen to `Pool(config).client()`."""
         client._pool = self
         return client

@@ -5,7 +5,7 @@ import reprlib
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 from pydantic import ValidationError
@@ -15,8 +15,6 @@ from trtpool.config.base import Section
 from trtpool.config.model import HOOK_PATTERN
 from trtpool.config.pool import NAME_PATTERN, PoolConfig
 from trtpool.errors import ConfigError
-
-S = TypeVar("S", bound=Section)
 
 _PATTERNS = {
     HOOK_PATTERN: "name a hook as module:function",
@@ -55,7 +53,9 @@ def load_config(path: str | PathLike[str]) -> PoolConfig:
     return parse(PoolConfig, {**data, "folder": folder}, folder, source=str(file))
 
 
-def parse(section: type[S], data: Mapping[str, Any], folder: Path, source: str = "the settings") -> S:
+def parse[S: Section](
+    section: type[S], data: Mapping[str, Any], folder: Path, source: str = "the settings"
+) -> S:
     """Check `data`, taking relative paths from `folder`. Raises ConfigError listing every mistake."""
     try:
         return section.model_validate(data, context={"folder": folder})

@@ -3,11 +3,10 @@
 import codecs
 import math
 from collections.abc import Mapping
-from typing import Annotated, Any, NotRequired
+from typing import Annotated, Any, NotRequired, TypedDict
 
 from pydantic import Field, TypeAdapter, ValidationError
 from pydantic_core import to_json
-from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
 
 from trtpool.errors import InputError
 from trtpool.gateway import codec

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn
 
 import grpc
 from google.protobuf.json_format import ParseDict
@@ -15,9 +15,9 @@ from trtpool.gateway.refusals import UnauthorizedError, UnsupportedError
 from trtpool.gateway.rpc_infer import parse
 from trtpool.gateway.service import Service
 
-Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
-Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
-Method = Callable[[bytes], Awaitable[bytes]]
+type Context = grpc.aio.ServicerContext[bytes, bytes]
+type Handler = grpc.RpcMethodHandler[Any, Any]
+type Method = Callable[[bytes], Awaitable[bytes]]
 
 _PREFIX = "/inference.GRPCInferenceService/"
 _PROBES = (_PREFIX + "ServerLive", _PREFIX + "ServerReady")
@@ -48,7 +48,7 @@ class Methods(grpc.GenericRpcHandler):
         self._handlers = {_PREFIX + name: _unary(method) for name, method in methods.items()}
         self._handlers[_PREFIX + "ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(self._stream)
 
-    def service(self, call: grpc.HandlerCallDetails) -> "Handler | None":
+    def service(self, call: grpc.HandlerCallDetails) -> Handler | None:
         """gRPC asks this before it reads the request, so a stranger's message is never taken in."""
         if (token := self._service.token) and call.method not in _PROBES:
             offered = next((value for key, value in call.invocation_metadata if key == "authorization"), "")

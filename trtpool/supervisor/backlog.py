@@ -3,18 +3,16 @@
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from trtpool.spec import BatchKey
 from trtpool.supervisor.jobs import Job, Part
-
-K = TypeVar("K")
 
 RESERVED_TURN = 8
 """One batch in this many goes to the priority served longest ago, so that none can starve."""
 
 
-def _next_in_turn(ring: dict[K, Any]) -> K:
+def _next_in_turn[K](ring: dict[K, Any]) -> K:
     key = next(iter(ring))
     ring[key] = ring.pop(key)
     return key

@@ -3,7 +3,7 @@
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,6 @@ from trtpool.vision.postprocess import Task
 from trtpool.vision.recipe import Recipe
 
 Result = Tensors | PoolError
-T = TypeVar("T")
 
 
 class Job(NamedTuple):
@@ -142,7 +141,7 @@ class _Hook:
         if not callable(self._function):
             raise ConfigError(f"the hook {name} is not a function")
 
-    def __call__(self, argument: object, check: Callable[[Any], T]) -> T:
+    def __call__[T](self, argument: object, check: Callable[[Any], T]) -> T:
         try:
             result = self._function(argument)
         except InputError as refusal:
@@ -182,7 +181,7 @@ def _no_rows(spec: TensorSpec) -> Array:
     return np.zeros([0, *(max(size, 0) for size in spec.shape[1:])], dtype_of(spec.dtype))
 
 
-def _attempt(step: Callable[[Any], T], argument: object) -> T | PoolError:
+def _attempt[T](step: Callable[[Any], T], argument: object) -> T | PoolError:
     try:
         return step(argument)
     except (InputError, JobError) as error:
