@@ -110,7 +110,9 @@ class Run:
 
 
 def reference(model: Path, jobs: list[Tensors]) -> list[Tensors]:
-    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry("session.x64quantprecision", "1")  # Or INT8 overflows without VNNI.
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
     return [dict(zip(names, session.run(names, job), strict=True)) for job in jobs]
 

@@ -2,13 +2,14 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
 from PIL import Image
 
 from tests.build import graphs
+from trtpool.backends.base import run
+from trtpool.backends.onnxruntime import OnnxEngine
 from trtpool.build import accuracy, fp16, int8, onnx_file, shapes
 from trtpool.build.compiler import Network
 from trtpool.build.graph import describe
@@ -122,7 +123,7 @@ def test_int8_spares_the_one_layer_that_it_would_ruin(here):
     model = onnx.load(here / "int8.onnx")
     floats = {tensor.name for tensor in model.graph.initializer if tensor.data_type == TensorProto.FLOAT}
     assert floats & set(weights) == {"w5"}
-    [y] = onnxruntime.InferenceSession(here / "int8.onnx").run(None, {"x": x})
+    [y] = run(OnnxEngine(here / "int8.onnx").open_lane(), {"x": x}).values()
     assert accuracy.error_of(y, evaluate(onnx.load(path), x)) < 0.06
 
 

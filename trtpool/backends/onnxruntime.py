@@ -38,6 +38,8 @@ class OnnxEngine:
         options.intra_op_num_threads = threads
         options.log_severity_level = 4
         options.add_session_config_entry("session.force_spinning_stop", "1")  # An idle pool uses no CPU.
+        # On processors without VNNI, the default INT8 kernels overflow and give wrong answers.
+        options.add_session_config_entry("session.x64quantprecision", "1")
         try:
             self.session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
             self.inputs = tuple(map(_describe, self.session.get_inputs()))
