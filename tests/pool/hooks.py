@@ -17,6 +17,7 @@ class Act(enum.IntEnum):
     HANG = enum.auto()
     EXHAUST_HOST = enum.auto()
     EXHAUST_GPU = enum.auto()
+    HOARD_GPU = enum.auto()
     RUIN_CUDA = enum.auto()
     RUIN_CUDA_AND_RAISE = enum.auto()
     RAISE_ODD_TEXT = enum.auto()
@@ -47,6 +48,12 @@ def obey(outputs):
             from trtpool.backends.cuda import DeviceBuffer
 
             DeviceBuffer().reserve(1 << 42)
+        case Act.HOARD_GPU:
+            from trtpool.backends.cuda import cu
+
+            for power in range(36, 7, -1):
+                while not cu.cuMemAlloc(1 << power)[0]:
+                    pass
         case Act.RUIN_CUDA | Act.RUIN_CUDA_AND_RAISE:
             from scripts.stress.faults import _write_to_illegal_address
 

@@ -118,6 +118,16 @@ def test_an_illegal_address_fails_no_innocent_job(serve):
     assert_right(among_innocents(pool.client, x := rows(1)), x)
 
 
+@pytest.mark.gpu
+def test_a_lane_that_runs_out_of_gpu_memory_loses_no_job(serve, tmp_path):
+    """It takes all of the GPU's memory for a moment."""
+    pool = serve(devices=[0], models={"m": hooked(tmp_path), "wide": models.entry(tmp_path, "wide")})
+    pool.client.infer(job(Act.HOARD_GPU), model="m")
+    x = rows(8, 3, 640, 640)  # Larger than any batch so far, so the lane's buffers must grow.
+    assert np.array_equal(pool.client.submit(x, model="wide").result(PATIENCE)["y"], -x)
+    assert "OUT_OF_MEMORY" in pool.workers("last_error")[0]
+
+
 def test_a_job_that_hangs_its_workers_fails_alone(serve):
     pool = serve(workers_per_device=2, timeouts={"hang": 1})
     with pytest.raises(WorkerCrashError, match=r"timeouts\.hang"):

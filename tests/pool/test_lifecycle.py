@@ -26,6 +26,7 @@ from tests.pool.serving import (
 )
 from trtpool import ConfigError, Pool, PoolClient, UnavailableError
 from trtpool.backends.driver import Gpu, visible_gpus
+from trtpool.client.links import UnixLink
 from trtpool.supervisor.devices import choose_devices
 
 
@@ -91,6 +92,20 @@ def test_a_model_that_fails_to_load_gives_one_error_and_no_restarts(serve, devic
     assert_clean_exit(pool, 1)
     assert "model 'broken'" in pool.log.partition("\nError: ")[2]
     assert pool.log.count("is gone") == 1
+
+
+def test_a_frozen_supervisor_fails_pending_jobs_and_serves_again_once_it_wakes(serve, monkeypatch):
+    pool = serve()
+    held, workers = pool.hold(), pool.workers()
+    pool.process.send_signal(signal.SIGSTOP)
+    with monkeypatch.context() as patch:
+        patch.setattr(UnixLink, "silence_seconds", 0.5)
+        with pytest.raises(UnavailableError, match="silent"):
+            held.future.result(PATIENCE)
+    held.release()
+    pool.process.send_signal(signal.SIGCONT)
+    assert_right(pool.client.submit(x := rows(5000)), x)
+    assert pool.workers() == workers
 
 
 def test_a_killed_supervisor_leaves_nothing_and_its_client_works_with_the_next(serve, devices):
