@@ -135,7 +135,7 @@ def compare(part: str, jobs: list[Tensors], got: list[Tensors], wanted: list[Ten
         figures.append(f"same top-1 on {same.sum()} of the {sure.sum()} that FP32 is confident of")
         passed &= sure.any() and same.mean() >= (0.95 if part == "int8" else 1)
     if part == "minilm":
-        a, b = (np.concatenate(list(map(_embeddings, jobs, side, strict=True))) for side in (got, wanted))
+        a, b = (np.concatenate(list(map(_embeddings, jobs, side))) for side in (got, wanted))
         figures.append(f"lowest cosine {(cosine := (a * b).sum(1).min()):.6f}")
         passed &= cosine >= 0.999
     if not passed:

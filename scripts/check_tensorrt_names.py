@@ -2,28 +2,26 @@
 
 TensorRT's own libraries are large and need a GPU, but its bindings are small and list their names:
 
-    pip install --no-deps --target trt10 'tensorrt-cu13-bindings==10.*'
-    pip install --no-deps --target trt11 'tensorrt-cu13-bindings==11.*'
-    python scripts/check_tensorrt_names.py trt10 trt11
+    python3.13 -m pip install --no-deps --target trt10 'tensorrt-cu13-bindings==10.*'
+    python3.13 scripts/list_tensorrt_names.py trt10 > trt10.json
+    python -m scripts.check_tensorrt_names trt10.json
 
 The installed TensorRT-RTX is always checked. This shows that the names exist, not that the calls work.
 """
 
 import ast
-import ctypes
-import importlib.util
 import json
 import re
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 import click
 
-Names = dict[str, list[str]]
-"""The members of each class, and under "" those of the module."""
+from scripts import list_tensorrt_names
+from scripts.list_tensorrt_names import CALLBACKS, Names
 
 SOURCE = Path(__file__).resolve().parents[1] / "trtpool"
 
@@ -43,8 +41,6 @@ CLASSES = {
     "tensor": ["ITensor"],
     "timing_cache": ["ITimingCache"],
 }
-CALLBACKS = "callback"
-"""Methods that TensorRT calls on our subclasses. Some exist only as text in the bindings."""
 
 # The code reaches these only after asking `is_rtx()`.
 TENSORRT_ONLY = re.compile(r"init_libnvinfer_plugins")
@@ -53,44 +49,9 @@ RTX_ONLY = re.compile(
 )
 
 
-def names_in(folder: Path) -> Names:
-    """Read in a new process, since two versions of the bindings cannot share one."""
-    command = [sys.executable, __file__, "--list", str(folder)]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-
-
-def _list_names(folder: Path) -> Names:
-    if extension := next(folder.glob("tensorrt_bindings/tensorrt.so"), None):
-        _link_without_libraries(extension)
-        spec = importlib.util.spec_from_file_location("tensorrt", extension)
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-    else:
-        sys.path.insert(0, str(folder))
-        module = importlib.import_module("tensorrt_rtx")
-    binary = Path(sys.modules.get(module.Builder.__module__, module).__file__).read_bytes()
-    words = {word.decode() for word in re.findall(rb"\0([a-z_]{3,})(?=\0)", binary)}
-    names = {"": [*dir(module), "__version__", "__name__"], CALLBACKS: [*words, *dir(module.ILogger)]}
-    for name, value in vars(module).items():
-        if isinstance(value, type):
-            names[name] = dir(value)
-            names |= {
-                f"{name}.{key}": dir(inner) for key, inner in vars(value).items() if isinstance(inner, type)
-            }
-    return names
-
-
-def _link_without_libraries(extension: Path) -> None:
-    """Give the linker placeholders for the libraries that it wants. Listing names calls nothing in them."""
-    binary = extension.read_bytes()
-    functions = set(re.findall(rb"\0(\w+_INTERNAL|get\w*PluginRegistry|getNv\w+|initLib\w+)(?=\0)", binary))
-    code = b"".join(b"void %s(void) { __builtin_trap(); }" % name for name in functions)
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in set(re.findall(rb"libnv\w+\.so\.\d+", binary)):
-            library = Path(scratch, name.decode())
-            command = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-xc", "-", "-o", library]
-            subprocess.run(command, input=code, check=True)
-            ctypes.CDLL(library)
+def installed_names() -> Names:
+    """Read in a new process, which leaves this one free of TensorRT."""
+    return json.loads(subprocess.check_output([sys.executable, list_tensorrt_names.__file__]))
 
 
 def uses(source: Path) -> Iterator[tuple[str, str, str]]:
@@ -160,15 +121,9 @@ def check(bindings: dict[str, Names], source: Path = SOURCE) -> tuple[set[str], 
 
 
 @click.command(help=__doc__)
-@click.argument("folders", nargs=-1, type=click.Path(exists=True, file_okay=False, path_type=Path))
-@click.option("--list", "listed", type=Path, hidden=True)
-def main(folders: tuple[Path, ...], listed: Path | None) -> None:
-    if listed:
-        print(json.dumps(_list_names(listed)))
-        return
-    bindings = {"the installed RTX": names_in(SOURCE)}
-    for folder in folders:
-        bindings[next(folder.glob("*bindings*.dist-info")).stem] = names_in(folder)
+@click.argument("lists", nargs=-1, type=click.File())
+def main(lists: tuple[TextIO, ...]) -> None:
+    bindings = {"the installed RTX": installed_names()} | {file.name: json.load(file) for file in lists}
     checked, missing = check(bindings)
     print(
         *missing,

@@ -9,12 +9,18 @@ echo "Installing into .venv. The first time, PyTorch makes this several GB."
 pip install --quiet --editable '.[test]'
 
 # The bindings of TensorRT 10 and 11, without their libraries: enough to check every name that we use.
-bindings="$PWD/.venv/tensorrt"
-for version in 10 11; do
-    [ -d "$bindings$version" ] ||
-        pip install --quiet --no-deps --target "$bindings$version" "tensorrt-cu13-bindings==$version.*"
-done
-export TRTPOOL_TEST_BINDINGS="${bindings}10:${bindings}11"
+list_names() { # TENSORRT PYTHON
+    local folder="$PWD/.venv/tensorrt$1"
+    [ -d "$folder" ] || "$2" -m pip install --quiet --no-deps --target "$folder" "tensorrt-cu13-bindings==$1.*"
+    "$2" scripts/list_tensorrt_names.py "$folder" >"$folder.json"
+    export TRTPOOL_TEST_BINDINGS="$folder.json${TRTPOOL_TEST_BINDINGS:+:$TRTPOOL_TEST_BINDINGS}"
+}
+list_names 11 python
+if PYENV_VERSION=3.13 python3.13 -m pip --version &>/dev/null; then
+    PYENV_VERSION=3.13 list_names 10 python3.13
+else
+    echo "Skipping the names of TensorRT 10, whose bindings need python3.13 with pip."
+fi
 
 # Every check runs, so that one pass shows every failure.
 failed=0

@@ -62,10 +62,10 @@ class Engine:
             raise RuntimeError("TensorRT cannot create an execution context")
         return context
 
-    def open_stream(self) -> Stream:
+    def open_stream(self) -> "Stream":
         return Stream(self)
 
-    def open_loop(self) -> Loop:
+    def open_loop(self) -> "Loop":
         return Loop(self)
 
 

@@ -40,7 +40,7 @@ class _OnCpu:
 
         self._path, self._session = path, onnxruntime.InferenceSession(path)
 
-    def open_stream(self) -> _OnCpu:
+    def open_stream(self) -> "_OnCpu":
         return _OnCpu(self._path)
 
     open_loop = open_stream

@@ -1,6 +1,8 @@
 """Models, reference answers and engines, made once and kept in the work folder."""
 
+import contextlib
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Callable
@@ -34,12 +36,15 @@ class Helper:
 
     def __init__(self) -> None:
         self._executor = ProcessPoolExecutor(1, processes)
+        self._pid = self._executor.submit(os.getpid).result()
 
     def call[T](self, function: Callable[..., T], *arguments: Any, timeout: float = PATIENCE) -> T:
         return self._executor.submit(function, *arguments).result(timeout)
 
     def stop(self) -> None:
-        self._executor.kill_workers()
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self._pid, signal.SIGKILL)
+        self._executor.shutdown()
 
 
 def apart[T](function: Callable[..., T], *arguments: Any) -> T:

@@ -29,7 +29,7 @@ class Case:
             _close(outputs[name], expected, self.tolerance) for name, expected in self.answer.items()
         )
 
-    def explain(self, outputs: Tensors, others: Sequence[Case]) -> str:
+    def explain(self, outputs: Tensors, others: Sequence["Case"]) -> str:
         """How an answer is wrong, which tells rounding from a mix-up or from a run that was cut short."""
         if any(other.accepts(outputs) for other in others):
             return "it is another job's answer"

@@ -57,7 +57,7 @@ def settings_of(config: Path | None, folder: Path) -> dict[str, Any]:
 @contextlib.contextmanager
 def trial(
     options: Options, adjust: Callable[[dict[str, Any]], None] | None = None, hook: bool = False
-) -> Iterator[Trial]:
+) -> Iterator["Trial"]:
     """`adjust` may change the pool's settings. With `hook`, faults.after runs behind the first model."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stress-")))

@@ -1,5 +1,6 @@
-"""TRTPOOL_TEST_BINDINGS lists folders with other bindings, as scripts/check_tensorrt_names.py describes."""
+"""TRTPOOL_TEST_BINDINGS names files that scripts/list_tensorrt_names.py wrote for other bindings."""
 
+import json
 import os
 from pathlib import Path
 
@@ -12,7 +13,7 @@ pytest.importorskip("tensorrt_rtx")
 
 @pytest.fixture(scope="module")
 def installed():
-    return {"RTX": names.names_in(names.SOURCE)}
+    return {"RTX": names.installed_names()}
 
 
 def test_every_name_exists_in_the_installed_library(installed):
@@ -26,8 +27,8 @@ def test_every_name_exists_in_the_installed_library(installed):
 
 
 def test_every_name_exists_in_tensorrt_10_and_11(installed):
-    folders = os.environ.get("TRTPOOL_TEST_BINDINGS") or pytest.skip("TRTPOOL_TEST_BINDINGS is not set")
-    others = {folder: names.names_in(Path(folder)) for folder in folders.split(os.pathsep)}
+    files = os.environ.get("TRTPOOL_TEST_BINDINGS") or pytest.skip("TRTPOOL_TEST_BINDINGS is not set")
+    others = {file: json.loads(Path(file).read_text()) for file in files.split(os.pathsep)}
     assert names.check(installed | others)[1] == []
 
 

@@ -49,7 +49,7 @@ class Entry:
         try:
             record: dict[str, Any] = json.loads((self.folder / "record.json").read_bytes())
             whole = all((self.folder / name).stat().st_size == size for name, size in record["files"].items())
-        except OSError, ValueError, KeyError:
+        except (OSError, ValueError, KeyError):
             return None
         return record if whole else None
 

@@ -183,7 +183,7 @@ def spec_of(value: ValueInfoProto) -> TensorSpec:
     tensor = value.type.tensor_type
     try:
         dtype = dtype_of(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name)
-    except KeyError, InputError:
+    except (KeyError, InputError):
         kind = (
             TensorProto.DataType.Name(tensor.elem_type)
             if tensor.elem_type

@@ -74,7 +74,7 @@ def _given_spans(inputs: Sequence[TensorSpec], config: BuildConfig) -> dict[str,
         spec = specs[name]
         if bounds_values(spec, bounds):
             continue
-        spans = list(map(_Span, bounds.min, bounds.opt, bounds.max, strict=True))
+        spans = list(map(_Span, bounds.min, bounds.opt, bounds.max))
         if len(spans) != len(spec.shape) or not (spec.fits(bounds.min, 0) and spec.fits(bounds.max, 0)):
             raise ConfigError(
                 f"shapes: {bounds.min} to {bounds.max} does not fit input {name!r}, which is "

@@ -78,7 +78,7 @@ def command(
         click.echo(f"To serve pictures as this architecture was trained:\n  image: {recipe}", nl=False)
 
 
-def _parse(text: str, default_name: str) -> Input:
+def _parse(text: str, default_name: str) -> "Input":
     from trtpool.build.export import BATCH, Input
 
     match = _INPUT.fullmatch(text.replace(" ", ""))

@@ -57,7 +57,7 @@ def choose_model[Model](models: Mapping[str, Model], name: str | None) -> Model:
     raise click.BadParameter(f"choose one of {', '.join(models)}", param_hint="--model")
 
 
-def served_model(client: PoolClient, name: str | None) -> ModelSpec:
+def served_model(client: "PoolClient", name: str | None) -> "ModelSpec":
     """Waits for a pool that is still loading, as a job would."""
     if not client.models():
         click.echo("Waiting for the pool to load its models", err=True)

@@ -72,7 +72,7 @@ class Input:
                 # Straight from Python, too large a value would become a bfloat16 infinity with no error.
                 array = np.array(values, np.float32 if self.datatype == "BF16" else self.dtype)
                 return array.astype(self.dtype, copy=False).reshape(self.shape)
-        except OverflowError, FloatingPointError:
+        except (OverflowError, FloatingPointError):
             raise InputError(f"{self} was sent a value outside its range") from None
 
     def _split_strings(self, data: bytes | memoryview) -> list[bytes]:

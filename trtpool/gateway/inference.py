@@ -93,7 +93,7 @@ class Inference:
         order = np.argsort(-rows.astype(np.float64), kind="stable")[:, :classes]
         form = "{}:{}" if scores.dtype.kind in "iu" else "{:f}:{}"
         best = np.take_along_axis(rows, order, 1).ravel().tolist()
-        texts = np.array(list(map(form.format, best, order.flat, strict=True)))
+        texts = np.array(list(map(form.format, best, order.flat)))
         return texts.reshape(order.shape) if batched else texts
 
 

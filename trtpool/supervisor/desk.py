@@ -23,7 +23,7 @@ class Cancelled(PoolError):
 
 
 class Desk:
-    def __init__(self, pool: Supervisor, limits: Limits) -> None:
+    def __init__(self, pool: "Supervisor", limits: Limits) -> None:
         self.peers: set[Peer] = set()
         self.limits = limits
         self.numbers = itertools.count(1)
@@ -126,7 +126,7 @@ class Desk:
         )
         self.announce([peer])
 
-    def announce(self, peers: list[Peer] | None = None) -> None:
+    def announce(self, peers: "list[Peer] | None" = None) -> None:
         """Tell clients which models there are."""
         specs = [spec.to_wire() for spec in self._pool.specs.values()]
         for peer in peers or self.peers:

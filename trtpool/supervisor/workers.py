@@ -23,7 +23,7 @@ _numbers = itertools.count()
 
 
 class WorkerSeat(Seat):
-    def __init__(self, crew: Crew, index: int, gpu: Gpu | None) -> None:
+    def __init__(self, crew: "Crew", index: int, gpu: Gpu | None) -> None:
         where = f"GPU {gpu.number}" if gpu else "the CPU"
         super().__init__(
             crew.site.loop, f"worker {index} on {where}", crew.config.log, crew.config.timeouts.start

@@ -45,7 +45,7 @@ def work(channel: Channel, orders: Orders) -> None:
 class Worker:
     """Each slot is a thread with its own PULL socket, so a batch meets no queue on its way to a lane."""
 
-    def __init__(self, channel: Channel, orders: Orders, device: Device, cuda: CudaDevice | None) -> None:
+    def __init__(self, channel: Channel, orders: Orders, device: Device, cuda: "CudaDevice | None") -> None:
         self._channel, self._orders, self._device, self._cuda = channel, orders, device, cuda
         self._endings: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
         self._segments = Segments(cuda, orders.config.limits.pinned_bytes, self._endings.put)

@@ -24,7 +24,7 @@ class Segments:
     """
 
     def __init__(
-        self, device: CudaDevice | None, budget: int, on_error: Callable[[BaseException], None]
+        self, device: "CudaDevice | None", budget: int, on_error: Callable[[BaseException], None]
     ) -> None:
         self._device, self._budget, self._on_error = device, budget, on_error
         self._unused: dict[int, io.FileIO] = {}
@@ -64,14 +64,14 @@ class Segments:
                     file.close()
             return self._mapped[number]
 
-    def _on_device(self, step: Callable[..., None], device: CudaDevice, *arguments: object) -> None:
+    def _on_device(self, step: Callable[..., None], device: "CudaDevice", *arguments: object) -> None:
         try:
             with device.active():
                 step(device, *arguments)
         except BaseException as error:
             self._on_error(error)
 
-    def _pin(self, device: CudaDevice, number: int, file: io.FileIO) -> None:
+    def _pin(self, device: "CudaDevice", number: int, file: io.FileIO) -> None:
         with file:
             if number not in self._mapped or os.fstat(file.fileno()).st_size > self._budget:
                 return
@@ -84,7 +84,7 @@ class Segments:
                 if number in self._mapped:
                     self._mapped[number] = memory
 
-    def _unpin(self, device: CudaDevice, number: int) -> None:
+    def _unpin(self, device: "CudaDevice", number: int) -> None:
         if memory := self._pinned.pop(number, None):
             device.unpin(np.frombuffer(memory, np.uint8).ctypes.data)
             self._budget += len(memory)

@@ -25,7 +25,7 @@ MAX_INLINE_RESULT = 2**31
 class Runner:
     """One lane of one model."""
 
-    def __init__(self, spec: ModelSpec, lane: Lane, batcher: Batcher, stages: Stages | None) -> None:
+    def __init__(self, spec: ModelSpec, lane: Lane, batcher: Batcher, stages: "Stages | None") -> None:
         self._spec, self._lane, self._batcher, self._stages = spec, lane, batcher, stages
 
     def run(self, parts: Sequence[WirePart], segments: Segments) -> tuple[Timing, list[Outcome]]:
