@@ -12,7 +12,6 @@ The installed TensorRT-RTX is always checked. This shows that the names exist, n
 import ast
 import json
 import re
-import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,8 +19,7 @@ from typing import TextIO
 
 import click
 
-from scripts import list_tensorrt_names
-from scripts.list_tensorrt_names import CALLBACKS, Names
+from scripts.list_tensorrt_names import CALLBACKS, Names, installed_names
 
 SOURCE = Path(__file__).resolve().parents[1] / "trtpool"
 
@@ -47,11 +45,6 @@ TENSORRT_ONLY = re.compile(r"init_libnvinfer_plugins")
 RTX_ONLY = re.compile(
     r"[cC]ompute_?[cC]apabilit|runtime_cache|runtime_config|^kernels\.|Specialization|_strategy$"
 )
-
-
-def installed_names() -> Names:
-    """Read in a new process, which leaves this one free of TensorRT."""
-    return json.loads(subprocess.check_output([sys.executable, list_tensorrt_names.__file__]))
 
 
 def uses(source: Path) -> Iterator[tuple[str, str, str]]:

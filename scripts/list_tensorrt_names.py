@@ -1,4 +1,4 @@
-"""Print the names in TensorRT's bindings as JSON: those in the folder given, or else the installed RTX's.
+"""Print, as JSON, the names in the TensorRT bindings that were installed into the folder given.
 
 It needs only the standard library, so that it runs on whichever Python the bindings were built for.
 """
@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import ModuleType
 
 Names = dict[str, list[str]]
 """The members of each class, and under "" those of the module."""
@@ -19,14 +20,19 @@ CALLBACKS = "callback"
 """Methods that TensorRT calls on our subclasses. Some exist only as text in the bindings."""
 
 
-def list_names(folder: Path | None) -> Names:
-    if folder:
-        _link_without_libraries(extension := folder / "tensorrt_bindings/tensorrt.so")
-        spec = importlib.util.spec_from_file_location("tensorrt", extension)
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-    else:
-        module = importlib.import_module("tensorrt_rtx")
+def installed_names() -> Names:
+    return _names_of(importlib.import_module("tensorrt_rtx"))
+
+
+def _load(extension: Path) -> ModuleType:
+    _link_without_libraries(extension)
+    spec = importlib.util.spec_from_file_location("tensorrt", extension)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _names_of(module: ModuleType) -> Names:
     binary = Path(sys.modules.get(module.Builder.__module__, module).__file__).read_bytes()
     words = {word.decode() for word in re.findall(rb"\0([a-z_]{3,})(?=\0)", binary)}
     names = {"": [*dir(module), "__version__", "__name__"], CALLBACKS: [*words, *dir(module.ILogger)]}
@@ -53,4 +59,4 @@ def _link_without_libraries(extension: Path) -> None:
 
 
 if __name__ == "__main__":
-    print(json.dumps(list_names(Path(sys.argv[1]) if sys.argv[1:] else None)))
+    print(json.dumps(_names_of(_load(Path(sys.argv[1], "tensorrt_bindings/tensorrt.so")))))
