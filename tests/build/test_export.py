@@ -147,3 +147,8 @@ def test_no_pretrained_downloads_not_even_a_backbone(here, monkeypatch):
     monkeypatch.setattr(torch.hub, "download_url_to_file", lambda url, *_, **__: pytest.fail(url))
     model = torch_sources.load("torchvision:lraspp_mobilenet_v3_large", pretrained=False).model
     assert model(torch.zeros(1, 3, 64, 64))["out"].shape == (1, 21, 64, 64)
+
+
+def test_pytorchs_transformer_layer_builds_in_fp16(trtpool):
+    trtpool("export", f"{MODELS}:encoder_layer", "--input-shape", "1x10x64")
+    assert "error against FP32" in trtpool("build", "encoder_layer.onnx", "--fp16")

@@ -73,6 +73,9 @@ FRAGILE = {
         a = Mul(x, two)
         y = If(yes) <then_branch = t () => (float[n,4099] p) { p = Div(a, two) },
                      else_branch = e () => (float[n,4099] q) { q = Neg(x) }> }""",
+    "constants written as numbers": """{
+        a = Constant<value_float = 0.5>() b = Constant<value_floats = [3.0]>()
+        c = Mul(x, a) y = Add(c, b) }""",
     "default zeros": "{ s = Shape(x) z = ConstantOfShape(s) y = Add(x, z) }",
     "resize": "<float[2] scales = {1, 1}> { r = Relu(x) y = Resize(r, , scales) }",
 }
@@ -90,6 +93,23 @@ def test_an_output_that_feeds_another(here):
     x = RNG.random((2, 4), np.float32)
     y, z = ReferenceEvaluator(halved(graphs.write(here / "m.onnx", text))).run(None, {"x": x})
     np.testing.assert_allclose([y, z], [np.exp(x)] * 2, rtol=2e-3)
+
+
+def test_an_output_that_is_a_weight(here):
+    text, w = "(float[n,4] x) => (float[n,4] y, float[4,4] w) { y = MatMul(x, w) }", RNG.random((4, 4), "f")
+    x = RNG.random((2, 4), np.float32)
+    y, same = ReferenceEvaluator(halved(graphs.write(here / "m.onnx", text, w=w))).run(None, {"x": x})
+    np.testing.assert_allclose(np.vstack([y, same]), np.vstack([x @ w, w]), rtol=2e-3)
+
+
+def test_int8_of_an_old_file_that_lists_its_weights_as_inputs(here):
+    text, w = "(float[n,4] x, float[4,4] w) => (float[n,4] y) { y = MatMul(x, w) }", RNG.random((4, 4), "f")
+    old = onnx.load(graphs.write(here / "m.onnx", text, opset=9, w=w))
+    old.ir_version = 3
+    onnx.save(old, here / "m.onnx")
+    x = RNG.random((16, 4), np.float32)
+    int8.write_int8(onnx_file.load(here / "m.onnx"), [{"x": x}], (), here / "int8.onnx")
+    assert accuracy.error_of(run(OnnxEngine(here / "int8.onnx").open_lane(), {"x": x})["y"], x @ w) < 0.02
 
 
 def test_keep_fp32_cures_an_overflow_that_no_rule_foresees(here):

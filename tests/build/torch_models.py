@@ -27,3 +27,7 @@ class FrozenBatch(nn.Module):
 class Noisy(nn.Module):
     def forward(self, x):
         return x + torch.rand_like(x)
+
+
+def encoder_layer():
+    return nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)

@@ -17,6 +17,8 @@ from trtpool.tensors import Array, Tensors, dtype_of
 
 _TYPE_NAMES = {"float": "float32", "double": "float64"}
 _ONNX_BFLOAT16 = 16
+_CRASHING_OPTIMIZERS = ["FuseFp16InitializerToFp32NodeTransformer"]
+"""ONNX Runtime 1.32 segfaults in these as it loads PyTorch's attention layers in FP16."""
 
 
 class CpuDevice(contextlib.nullcontext["CpuDevice"]):
@@ -41,7 +43,9 @@ class OnnxEngine:
         # On processors without VNNI, the default INT8 kernels overflow and give wrong answers.
         options.add_session_config_entry("session.x64quantprecision", "1")
         try:
-            self.session = ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+            self.session = ort.InferenceSession(
+                path, options, providers=["CPUExecutionProvider"], disabled_optimizers=_CRASHING_OPTIMIZERS
+            )
             self.inputs = tuple(map(_describe, self.session.get_inputs()))
             self.outputs = tuple(map(_describe, self.session.get_outputs()))
         except Exception as error:  # ONNX Runtime's errors share no base class.

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError
@@ -24,6 +25,8 @@ def load(path: Path) -> ModelProto:
     inputs = inputs_of(model)
     model.graph.ClearField("input")
     model.graph.input.extend(inputs)
+    model.ir_version = max(model.ir_version, 4)  # Before 4, the weights had to be listed as inputs.
+    _plain_constants(model.graph)
     names = set()
     for number, node in enumerate(node for graph in graphs_in(model.graph) for node in graph.node):
         if not node.name or node.name in names:
@@ -35,6 +38,20 @@ def load(path: Path) -> ModelProto:
     except (OSError, ValueError, onnx.checker.ValidationError) as error:
         raise EngineError(f"cannot read the external weights of {path}: {error}") from None
     return model
+
+
+def _plain_constants(graph: GraphProto) -> None:
+    """ONNX Runtime's converters know a constant only as a tensor, and an output only as a node's."""
+    for node in (node for body in graphs_in(graph) for node in body.node if node.op_type == "Constant"):
+        for number in (a for a in node.attribute if a.name in ("value_float", "value_floats")):
+            tensor = onnx.numpy_helper.from_array(
+                np.array(onnx.helper.get_attribute_value(number), np.float32)
+            )
+            number.CopyFrom(onnx.helper.make_attribute("value", tensor))
+    outputs = {value.name for value in graph.output}
+    for tensor in (tensor for tensor in graph.initializer if tensor.name in outputs):
+        output, tensor.name = tensor.name, f"{tensor.name}_constant"
+        graph.node.insert(0, onnx.helper.make_node("Identity", [tensor.name], [output]))
 
 
 def _follow_links(model: ModelProto, path: Path) -> Path:
