@@ -1,5 +1,7 @@
 """Pictures as cameras and editors save them, against Pillow, on the CPU and the GPU."""
 
+from pathlib import Path
+
 import cv2
 import numpy as np
 import pytest
@@ -94,9 +96,25 @@ def test_arrays_and_deep_files_equal_the_same_picture_in_8_bit_colour(prepare):
         assert [difference(ours, batch[0]).max() for ours in batch] == [0] * len(forms)
 
 
+@pytest.mark.parametrize("white", [15, 255, 1023, 4095, 65535])
+def test_pgm_and_ppm_levels_are_relative_to_their_white(prepare, white):
+    colour = np.asarray(photo(32, 24))
+    files, expected = [], []
+    for kind, pixels in {2: colour[..., :1], 3: colour, 5: colour[..., :1], 6: colour}.items():
+        levels = np.rint(pixels * (white / 255)).astype(">u2" if white > 255 else "u1")
+        body = levels.tobytes() if kind > 3 else " ".join(map(str, levels.flat)).encode() + b"\n"
+        files.append(f"P{kind}\n# a camera\n32 24\n{white}\n".encode() + body)
+        expected.append(np.broadcast_to(np.rint(levels * (255 / white)).astype(np.uint8), colour.shape))
+    batch, _, faults = prepare(files, plain_recipe(32, 24))
+    assert not faults
+    for ours, theirs, data in zip(batch, expected, files, strict=True):
+        assert_same(ours, theirs, data[:2])
+
+
 def test_gather_takes_one_picture_or_many():
     frame = bgr(photo())
     assert [p.shape for p in gather(frame)] == [frame.shape]
     assert [p.shape for p in gather(np.stack([frame] * 3))] == [frame.shape] * 3
     assert [p.tobytes() for p in gather((b"ab", bytearray(b"c"), memoryview(b"d")))] == [b"ab", b"c", b"d"]
+    assert [p.tobytes() for p in gather(np.array([__file__] * 2))] == [Path(__file__).read_bytes()] * 2
     assert gather([]) == []

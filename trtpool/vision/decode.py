@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
 from trtpool.errors import InputError
 from trtpool.linux import usable_cores
@@ -65,7 +65,13 @@ def decode(source: Source) -> Array:
         image = _open(source.data)
         # OpenCV ignores an AVIF's orientation, and darkens what is transparent in a GIF or TIFF.
         by_pillow = image.format in ("AVIF", "GIF") or (image.format, image.mode) == ("TIFF", "RGBA")
-        pixels = _pillow(image) if by_pillow else _opencv(source.data, cv2.IMREAD_COLOR)
+        if by_pillow:
+            pixels = _pillow(image)
+        elif white := _unscaled_white(image):
+            levels = _opencv(source.data, cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
+            pixels = cv2.convertScaleAbs(levels, alpha=255 / white)
+        else:
+            pixels = _opencv(source.data, cv2.IMREAD_COLOR)
     if sorted(pixels.shape[:2]) != sorted((source.height, source.width)):
         raise InputError("it is damaged: its header and its pixels disagree about its size")
     return pixels
@@ -84,7 +90,14 @@ def threads() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(min(16, usable_cores()), "pictures")
 
 
-def _open(data: bytes) -> Image.Image:
+def _unscaled_white(image: ImageFile.ImageFile) -> int:
+    """A PGM or PPM names its level of white, such as 1023. OpenCV heeds that only in 8-bit text files."""
+    codec, _, _, arguments = image.tile[0] if image.format == "PPM" else ("", None, 0, None)
+    white = arguments[-1] if isinstance(arguments, tuple) and codec in ("ppm", "ppm_plain") else 0
+    return int(white) if codec == "ppm" or white > 255 else 0
+
+
+def _open(data: bytes) -> ImageFile.ImageFile:
     """Reads only the header."""
     try:
         return Image.open(io.BytesIO(data), formats=FORMATS)

@@ -16,7 +16,7 @@ def gather(batch: object) -> list[Array]:
 
     Files are read here, with the caller's rights: the pool never opens a path that a client names.
     """
-    if isinstance(batch, np.ndarray) and batch.ndim == 4:
+    if isinstance(batch, np.ndarray) and (batch.ndim == 4 or (batch.ndim == 1 and batch.dtype.kind in "UOT")):
         batch = list(batch)
     pictures = []
     for index, item in enumerate(batch if isinstance(batch, list | tuple) else [batch]):
