@@ -130,7 +130,9 @@ class ModelSpec:
             ]
             if self.pad_lengths and spec.is_paddable:
                 labels.append(("length", shape[1]))
-            for label, size in [("the number of rows", shape[0]), *labels] if self.merge else labels:
+            if self.merge:
+                labels.append(("the number of rows, unless you set `independent_rows: false`", shape[0]))
+            for label, size in labels:
                 other, expected = first_use.setdefault(label, (spec.name, size))
                 if size != expected:
                     raise InputError(

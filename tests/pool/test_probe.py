@@ -42,6 +42,10 @@ def echo(shift, weight):
         ("(float[N,2] x) => (float[2] y) <float[2] k = {1, 1}> { y = Identity(k) }", "one row per"),
         ("(float[N,2] x) => (float[3] y) <float[3] k = {1, 1, 1}> { y = Identity(k) }", "one row per"),
         ("(float[0,2] x) => (float[0,2] y) { y = Neg(x) }", "no first axis"),
+        (
+            "(float[N,2] a, float[M,2] b) => (float[N,2] y, float[M,2] z) { y = Neg(a) z = Neg(b) }",
+            "own numbers",
+        ),
     ],
 )
 def test_such_jobs_run_alone(load, graph, reason):

@@ -2,15 +2,17 @@
 
 import os
 import signal
+import time
 
 import psutil
 import pytest
 from numpy.testing import assert_array_equal
 
 from tests import models
+from tests.build import graphs
 from tests.models import rows
 from tests.pool.serving import PATIENCE, TRTPOOL, assert_right, hooked, is_gone, run, until
-from trtpool import ConfigError, InputError, PoolError, UnknownModelError
+from trtpool import ConfigError, InputError, PoolClient, PoolError, UnknownModelError
 
 
 def test_adding_swapping_and_removing_models_loses_no_job(serve, devices):
@@ -91,3 +93,36 @@ def test_workers_never_serve_different_versions_of_a_file(serve, tmp_path):
     pool.heal()
     for result in pool.client.map([x] * 50):
         assert_array_equal(result["y"], x.clip(0))
+
+
+@pytest.mark.parametrize("changed", ["m.weights", "labels.txt", "scaling.py"])
+def test_nor_of_what_a_model_loads(serve, tmp_path, changed):
+    def write(folder, number):
+        graphs.write_mlp(folder / "m.onnx", seed=number, external=True)
+        (folder / "labels.txt").write_text("".join(f"{number}-{n}\n" for n in range(256)))
+        (folder / "scaling.py").write_text(f"def before(job): return {{'x': job['input'] * {number}}}")
+
+    labels = {"task": "classify", "labels_file": "labels.txt"}
+    entry = {"path": "m.onnx", "before": "scaling:before", "postprocess": labels}
+    pool = serve(lambda pool: pool, workers_per_device=2, models={"m": entry})
+    write(pool.folder, 1)
+    write(tmp_path, 20)
+    pool.start()
+    first, x = pool.workers(), rows(1, 256).repeat(500, 0)
+    (tmp_path / changed).replace(pool.folder / changed)
+    os.kill(first[0], signal.SIGKILL)
+    until(lambda: all(map(is_gone, first)))
+    pool.heal()
+    result = pool.client.infer(x)
+    assert (result["labels"] == result["labels"][0]).all()
+    assert result["scores"].std(0).max() < 1e-5
+
+
+def test_an_idle_client_converts_for_the_model_that_a_reload_brought(serve, tmp_path):
+    pool = serve(models={"m": {"path": str(graphs.write(tmp_path / "m.onnx", graphs.DOUBLE))}})
+    with PoolClient(pool.address) as idle:
+        assert idle.infer(x := rows(1))["y"].dtype == "float32"
+        graphs.write(tmp_path / "m.onnx", graphs.DOUBLE.replace("float", "double"))
+        pool.client.reload()
+        time.sleep(0.05)
+        assert idle.infer(x)["y"].dtype == "float64"

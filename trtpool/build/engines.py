@@ -26,6 +26,8 @@ class CachedEngine:
     """None for a ready plan."""
     built: bool
     """This call built the plan."""
+    sources: tuple[Path, ...]
+    """The model's file, and its external weights."""
 
 
 def engine_for(config: ModelConfig, gpu: Gpu | None) -> CachedEngine:
@@ -34,23 +36,26 @@ def engine_for(config: ModelConfig, gpu: Gpu | None) -> CachedEngine:
         entry = Entry.keyed_on(plan=digest(config.path), **target_of(gpu))
         if entry.read() is None:
             entry.write({"kind": "kernels", "source": str(config.path), **target_of(gpu)})
-        return CachedEngine(config.path, entry.folder / _RUNTIME_CACHE, None, built=False)
+        return CachedEngine(config.path, entry.folder / _RUNTIME_CACHE, None, False, (config.path,))
 
-    entry = entry_for(config, gpu)
-    built = False
+    sources = _model_digests(config.path)
+    entry, built = _entry(config, gpu, sources), False
     if (record := entry.read()) is None:
         with entry.locked():
             if (record := entry.read()) is None:  # Unless another worker built it while this one waited.
                 record, built = _build_into(entry, config, gpu), True
-    return CachedEngine(
-        entry.folder / _PLAN, entry.folder / _RUNTIME_CACHE, Graph.from_json(record["graph"]), built
-    )
+    graph = Graph.from_json(record["graph"])
+    return CachedEngine(entry.folder / _PLAN, entry.folder / _RUNTIME_CACHE, graph, built, tuple(sources))
 
 
 def entry_for(config: ModelConfig, gpu: Gpu | None) -> Entry:
     """Files count by their content, so a moved or copied model is a hit and an edited one never is."""
+    return _entry(config, gpu, _model_digests(config.path))
+
+
+def _entry(config: ModelConfig, gpu: Gpu | None, sources: dict[Path, str]) -> Entry:
     return Entry.keyed_on(
-        model=_model_digests(config.path),
+        model=list(sources.values()),
         options=config.model_dump(
             mode="json", include={"precision", "max_batch", "shapes", "workspace", "tolerance", "keep_fp32"}
         ),
@@ -61,7 +66,7 @@ def entry_for(config: ModelConfig, gpu: Gpu | None) -> Entry:
     )
 
 
-def _model_digests(path: Path) -> list[str]:
+def _model_digests(path: Path) -> dict[Path, str]:
     """The ONNX file's and its external weights'. Their names take a parse to find, so are cached too."""
     own = digest(path)
     index = Entry.keyed_on(external_files_of=own)
@@ -70,7 +75,7 @@ def _model_digests(path: Path) -> list[str]:
 
         record = {"kind": "index", "source": str(path), "external": external_files(path)}
         index.write(record)
-    return [own, *(digest(path.parent / name) for name in record["external"])]
+    return {path: own} | {path.parent / name: digest(path.parent / name) for name in record["external"]}
 
 
 def _build_into(entry: Entry, config: ModelConfig, gpu: Gpu | None) -> dict[str, Any]:

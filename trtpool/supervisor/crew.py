@@ -1,9 +1,8 @@
 """The workers of one version of the config, with their scheduler. A reload makes a second crew."""
 
-from pathlib import Path
 from typing import Any
 
-from trtpool import errors, linux
+from trtpool import errors, linux, stamps
 from trtpool.backends.driver import visible_gpus
 from trtpool.config import PoolConfig
 from trtpool.errors import PoolError, UnavailableError
@@ -37,7 +36,8 @@ class Crew:
         self.is_started = False
         """Every worker has been ready at once. Until then the crew takes no jobs."""
         self._stations: dict[Station, WorkerSeat] = {}
-        self._stamps = {model.path: _stamp(model.path) for model in config.models.values()}
+        self.stamps: stamps.Stamps = {}
+        """The files that its workers loaded, as the first of them found each."""
 
     @property
     def start_error(self) -> PoolError | None:
@@ -58,8 +58,8 @@ class Crew:
             return UnavailableError(f"no worker can start: {self.seats[0].error}")
         return None
 
-    def changed_file(self) -> Path | None:
-        return next((path for path, stamp in self._stamps.items() if _stamp(path) != stamp), None)
+    def changed_file(self) -> str | None:
+        return stamps.first_changed(self.stamps)
 
     def admit(self, seat: WorkerSeat, specs: list[ModelSpec]) -> None:
         assert seat.station
@@ -115,11 +115,3 @@ class Crew:
             }
             for name, spec in self.specs.items()
         }
-
-
-def _stamp(path: Path) -> tuple[int, int] | None:
-    try:
-        info = path.stat()
-    except OSError:
-        return None
-    return info.st_mtime_ns, info.st_size

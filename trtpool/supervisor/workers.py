@@ -57,7 +57,11 @@ class WorkerSeat(Seat):
             self.tell((protocol.SEGMENT, number), file)
 
     def on_ready(self, *report: Any) -> None:
-        specs, lanes = report
+        specs, lanes, stamps = report
+        self._crew.stamps = dict(stamps) | self._crew.stamps
+        if self._crew.is_started and (changed := self._crew.changed_file()):
+            self.kill(f"{changed} changed while it was being loaded")
+            return
         for slot in range(self._orders.slots):
             self._sockets.append(self._crew.site.context.socket(zmq.PUSH))
             self._sockets[slot].connect(f"ipc://{self._orders.slot_path(slot)}")

@@ -63,7 +63,8 @@ class Worker:
         with self._slots_serving():
             specs = [model.spec.to_wire() for model in self._models.values()]
             lanes = {name: len(model.runners) for name, model in self._models.items()}
-            self._tell((protocol.READY, specs, lanes))
+            stamps = [stamp for model in self._models.values() for stamp in model.stamps.items()]
+            self._tell((protocol.READY, specs, lanes, stamps))
             if error := self._endings.get():
                 raise error
         with self._device.active():

@@ -4,13 +4,15 @@ import contextlib
 from dataclasses import dataclass, replace
 from functools import partial
 
-from trtpool.backends.base import Engine, Lane, run
+from trtpool import stamps
+from trtpool.backends.base import Lane, run
 from trtpool.backends.driver import Gpu
 from trtpool.config import ModelConfig
 from trtpool.errors import ConfigError, InputError, JobError
 from trtpool.spec import ModelSpec, Shape, TensorSpec
 from trtpool.worker import probe
 from trtpool.worker.batcher import Batcher, Padding
+from trtpool.worker.opening import open_cpu, open_gpu
 from trtpool.worker.runner import Runner
 
 GPU_ROUNDING = 0.2
@@ -40,7 +42,10 @@ class Model:
     ) -> None:
         """With `urgent`, the first lane outranks other models' extra lanes, which cannot crowd it out."""
         self._config, self._gpu = config, gpu
-        self._engine, inputs, outputs, doubt = _open_gpu(config, gpu) if gpu else _open_cpu(config, threads)
+        opened = open_gpu(config, gpu) if gpu else open_cpu(config, threads)
+        self._engine, inputs, outputs, doubt, sources = opened
+        labels = config.postprocess.labels_file if config.postprocess else None
+        self.stamps = stamps.take([*sources, *config.plugins, *filter(None, [labels])])
         self._has_stages = any((config.image, config.postprocess, config.before, config.after))
         self._spec = ModelSpec(name, inputs, outputs, self._engine.backend)
         self._padding: Padding | None = None
@@ -56,6 +61,7 @@ class Model:
             known = Verdict(config.independent_rows, "set by `independent_rows`")
         elif known is None:
             doubt = doubt if has_rows else "the inputs share no first axis"
+            doubt = doubt or _separate_towers(inputs, outputs)
             doubt = doubt or probe.mixes_rows(experiment, self._spec, rounding)
             known = Verdict(not doubt, doubt or "a row's output does not depend on the other rows")
         self._spec = replace(self._spec, merge=known.merge, split=known.merge, verdict=known.reason)
@@ -86,6 +92,7 @@ class Model:
 
             stages = Stages(self._config, self._spec, lane, batcher.run_any, self._gpu is not None)
             stages.warm()
+            self.stamps = stamps.take(stages.hook_files) | self.stamps
         self.runners.append(Runner(self.spec, lane, batcher, stages))
 
     def _batch_sizes(self) -> tuple[int, ...]:
@@ -158,44 +165,15 @@ def _has_rows(inputs: tuple[TensorSpec, ...]) -> bool:
     return len(ranges) == 1 and not any(set(spec.dims[:1]) & set(spec.dims[1:]) - {""} for spec in inputs)
 
 
+def _separate_towers(inputs: tuple[TensorSpec, ...], outputs: tuple[TensorSpec, ...]) -> str | None:
+    """Such as pictures and captions. Names alone say nothing: exporters give one axis several."""
+    firsts = {spec.dims[0] for spec in inputs if spec.dims} - {""}
+    counts = sorted(firsts & {dim for spec in outputs for dim in spec.dims})
+    return f"the inputs have their own numbers of rows, {counts}" if len(counts) > 1 else None
+
+
 def _steps(largest: int, fine: bool) -> list[int]:
     """1, 2, 4, 8, 16... and, if `fine`, 12, 24, 48... Each costs a CUDA graph, and saves padding."""
     powers = [1 << n for n in range(largest.bit_length())]
     halfway = [power * 3 // 2 for power in powers if fine and power >= 8]
     return [size for size in (*powers, *halfway) if size < largest] + [largest]
-
-
-Opened = tuple[Engine, tuple[TensorSpec, ...], tuple[TensorSpec, ...], str | None]
-"""The engine, its inputs with their ranges, its outputs, and why its graph may mix rows."""
-
-
-def _open_cpu(config: ModelConfig, threads: int) -> Opened:
-    from trtpool.backends.onnxruntime import OnnxEngine
-    from trtpool.build.graph import describe
-    from trtpool.build.shapes import with_ranges
-
-    if config.is_plan:
-        raise ConfigError(
-            f"{config.path} is a TensorRT plan, which needs a GPU; on the CPU, serve the ONNX file"
-        )
-    graph = describe(config)
-    engine = OnnxEngine(config.path, threads)
-    return engine, with_ranges(graph.inputs, config, required=False), engine.outputs, graph.mixes_rows
-
-
-def _open_gpu(config: ModelConfig, gpu: Gpu) -> Opened:
-    from trtpool.backends.tensorrt import TensorRTEngine
-    from trtpool.build.engines import engine_for
-
-    cached = engine_for(config, gpu)
-    engine = TensorRTEngine(cached.plan, cached.runtime_cache, config.plugins)
-    graph = cached.graph
-    dims = {spec.name: spec.dims for spec in graph.inputs + graph.outputs} if graph else {}
-    inputs, outputs = (
-        tuple(replace(spec, dims=dims.get(spec.name, ())) for spec in specs)
-        for specs in (engine.inputs, engine.outputs)
-    )
-    doubt = graph.mixes_rows if graph else None
-    if engine.on_host:
-        doubt = f"the values of {sorted(engine.on_host)} are shapes, not rows"
-    return engine, inputs, outputs, doubt

@@ -1,6 +1,7 @@
 """What happens around a model: the `before` hook, pictures, postprocessing and the `after` hook."""
 
 import pkgutil
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -64,6 +65,7 @@ class Stages:
         self._recipe, self._task = _plan(config, spec)
         self._before = _Hook(config.before) if config.before else None
         self._after = _Hook(config.after) if config.after else None
+        self.hook_files = [hook.file for hook in (self._before, self._after) if hook and hook.file]
         self._outputs = public_spec(config.model_copy(update={"after": None}), spec).outputs
         kind = GpuPipeline if gpu else Pipeline
         self._pipeline = self._recipe and kind(self._recipe, self._task, spec, lane, bool(self._after))
@@ -140,6 +142,7 @@ class _Hook:
             raise ConfigError(f"cannot import the hook {name}: {type(error).__name__}: {error}") from None
         if not callable(self._function):
             raise ConfigError(f"the hook {name} is not a function")
+        self.file: str | None = getattr(sys.modules[name.partition(":")[0]], "__file__", None)
 
     def __call__[T](self, argument: object, check: Callable[[Any], T]) -> T:
         try:
