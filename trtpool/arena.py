@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from trtpool import linux
 from trtpool.errors import OverloadedError
 from trtpool.protocol import MAX_SEGMENTS, Block
-from trtpool.tensors import aligned
 
 # Page-locking takes 0.4 ms per MiB and holds up the GPU's driver, so segments start small.
 SMALLEST_SEGMENT = 2 << 20
@@ -30,6 +29,11 @@ class _Segment:
         return self.holes == [(0, len(self.memory))]
 
 
+def _whole_pages(nbytes: int) -> int:
+    """No two blocks share a page, so that a forked child can be given its own copy of one."""
+    return -(-(nbytes or 1) // mmap.PAGESIZE) * mmap.PAGESIZE
+
+
 class Arena:
     """First fit, so that a steady load keeps reusing the same warm pages. Not thread-safe."""
 
@@ -41,7 +45,7 @@ class Arena:
         self._segments: dict[int, _Segment] = {}
 
     def allocate(self, nbytes: int) -> Block:
-        size = aligned(nbytes or 1)
+        size = _whole_pages(nbytes)
         for number, segment in self._segments.items():
             for index, (start, end) in enumerate(segment.holes):
                 if end - start >= size:
@@ -53,7 +57,7 @@ class Arena:
     def free(self, block: Block) -> None:
         number, start, nbytes = block
         segment = self._segments[number]
-        holes, end = segment.holes, start + aligned(nbytes or 1)
+        holes, end = segment.holes, start + _whole_pages(nbytes)
         first = last = bisect.bisect(holes, (start, 0))
         if last < len(holes) and holes[last][0] == end:
             end, last = holes[last][1], last + 1

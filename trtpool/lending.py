@@ -1,11 +1,14 @@
 """Arrays lent out of an arena instead of copied. Each gives its block back when it is dropped."""
 
+import itertools
 import os
+import threading
 from collections import deque
 from typing import Any
 
 import numpy as np
 
+from trtpool import linux
 from trtpool.arena import Arena
 from trtpool.protocol import Block
 from trtpool.tensors import ALIGNMENT, Array
@@ -15,15 +18,29 @@ LEND_FROM_BYTES = 256 << 10
 MAX_LENT_BYTES = 512 << 20
 """A caller that keeps more results than this gets copies, so that it cannot hoard page-locked memory."""
 
-_forks = 0
+_numbers = itertools.count()
+_on_loan: dict[int, Array] = {}
+_forking = threading.local()
 
 
-def _count_fork() -> None:
-    global _forks
-    _forks += 1
+def _before_fork() -> None:
+    """Copied now, since the parent may change or free them before the child gets to run."""
+    _forking.copies = {number: memory.copy() for number, memory in _on_loan.copy().items()}
 
 
-os.register_at_fork(before=_count_fork)
+def _unshare() -> None:
+    """As with any array, neither process sees what the other writes after a fork."""
+    copies = vars(_forking).pop("copies")
+    while _on_loan:
+        number, memory = _on_loan.popitem()
+        content = copies.pop(number) if number in copies else memory.copy()
+        linux.make_private(memory.ctypes.data, memory.nbytes)
+        memory[:] = content
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=lambda: vars(_forking).clear(), after_in_child=_unshare
+)
 
 
 class Loan:
@@ -33,13 +50,14 @@ class Loan:
         self.lender, self.block, self.is_input = lender, block, is_input
         self._memory = np.frombuffer(lender.arena.view(block), np.uint8)
         self.__array_interface__ = self._memory.__array_interface__
-        self._forks = _forks
+        self._number = next(_numbers)
+        if block[2]:
+            _on_loan[self._number] = self._memory
 
     def __del__(self) -> None:
-        # This can run in any thread, inside any lock, so it only leaves a note. A result that was alive
-        # at a fork is never reused: the child has it too, in the very same pages.
-        if self.is_input or self._forks == _forks:
-            self.lender.returned.append((self.block, self.is_input))
+        # This can run in any thread, inside any lock, so it only leaves a note.
+        _on_loan.pop(self._number, None)
+        self.lender.returned.append((self.block, self.is_input))
 
 
 class Lender:

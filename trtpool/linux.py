@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import fcntl
 import io
+import mmap
 import os
 import resource
 import select
@@ -18,6 +19,7 @@ READABLE, WRITABLE = select.EPOLLIN, select.EPOLLOUT
 _libc = ctypes.PyDLL(None, use_errno=True)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _PR_SET_PDEATHSIG = 1
+_MAP_FIXED = 0x10
 # conda's Python is built for an older C library, so its `os` and `fcntl` know nothing of memfd.
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
@@ -49,6 +51,16 @@ def sealed_size(file: io.FileIO) -> int:
     except OSError:
         pass
     raise ProtocolError("shared memory must be a writable memfd whose size is sealed")
+
+
+def make_private(address: int, nbytes: int) -> None:
+    """Put zeroed pages of this process's own in the place of shared ones."""
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+    if (
+        _libc.mmap(ctypes.c_void_p(address), ctypes.c_size_t(nbytes), access, flags, -1, ctypes.c_long(0))
+        == -1
+    ):
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
 
 
 def die_with_parent(parent: int) -> None:

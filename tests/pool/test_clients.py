@@ -237,6 +237,52 @@ def test_a_pause_in_map_does_not_time_out_finished_jobs(pool):
         assert len(list(client.map(jobs(), model="m", timeout=3))) == 100
 
 
+def test_map_gives_its_results_before_the_error_of_its_source(pool):
+    def jobs():
+        yield from (np.full((1, 4), n) for n in range(10))
+        held.release()
+        raise OSError("the disk is gone")
+
+    async def main():
+        async with AsyncPoolClient(pool.address) as client:
+            async for result in client.map(jobs(), model="m"):
+                results.append(result)
+
+    results = []
+    for run in (lambda: results.extend(pool.client.map(jobs(), model="m")), lambda: asyncio.run(main())):
+        held = pool.hold()
+        results.clear()
+        with pytest.raises(OSError, match="disk"):
+            run()
+        assert [result["y"][0, 0] for result in results] == [2 * n + 1 for n in range(10)]
+
+
+def test_map_holds_back_no_result_from_a_slow_source(pool):
+    taken = []
+
+    def frames():
+        for number in range(6):
+            taken.append(number)
+            done = pool.stats()["jobs_ok"]
+            yield rows(1)
+            until(lambda done=done: pool.stats()["jobs_ok"] > done)
+            time.sleep(0.01)
+
+    with PoolClient(pool.address) as client:
+        assert all(len(taken) <= number + 2 for number, _ in enumerate(client.map(frames(), model="m")))
+
+
+def test_a_forked_child_is_told_that_a_job_is_its_parents(pool):
+    held = pool.hold()
+    if not (child := os.fork()):
+        try:
+            held.future.result()
+        finally:
+            os._exit(not isinstance(sys.exception(), UnavailableError))
+    assert os.waitpid(child, 0)[1] == 0
+    held.finish()
+
+
 def test_asyncio_time_outs_and_cancelling(pool, address):
     async def main():
         async with AsyncPoolClient(address) as client:

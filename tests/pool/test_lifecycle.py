@@ -181,6 +181,11 @@ def test_a_pool_lives_as_long_as_its_clients_and_ends_with_its_script(tmp_path):
         client.infer(numpy.ones((1, 4)))
         status = client.status()
         print(status["pid"], status["workers"][0]["pid"], flush=True)
+        if not os.fork():
+            os.close(1)
+            while os.path.exists(f"/proc/{status['workers'][0]['pid']}/exe"):
+                time.sleep(0.05)
+            os._exit(0)
         os.kill(os.getpid(), 9)
     """
     command = script(tmp_path, "cpu", body)

@@ -4,7 +4,8 @@ import asyncio
 import gc
 import os
 import threading
-from concurrent.futures import wait
+from concurrent.futures import ProcessPoolExecutor, wait
+from multiprocessing import get_context
 
 import numpy as np
 import pytest
@@ -89,6 +90,32 @@ def test_a_result_survives_in_a_forked_child(zoo):
             client.infer(np.zeros((2, 3, 200, 200), np.float32), model="wide")
         os.write(signal, b"!")
         assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_fork_shares_no_array_and_keeps_no_memory(zoo):
+    with zoo.client() as client:
+        x, places = np.ones((2, 3, 200, 200), np.float32), set()
+        for _ in range(8):
+            arrays = [client.infer(x, model="wide")["y"], client.buffer(5)]
+            arrays[1][:] = -1
+            places.add(arrays[0].ctypes.data)
+            if not (child := os.fork()):
+                is_intact = all((array == -1).all() for array in arrays)
+                arrays[0][1] = arrays[1][1] = 7
+                os._exit(not is_intact)
+            arrays[0][0] = arrays[1][0] = 5
+            assert os.waitpid(child, 0)[1] == 0
+            assert all((array[1:] == -1).all() for array in arrays)
+            del arrays
+        assert len(places) <= 2
+
+
+def test_a_client_can_be_sent_to_another_process(zoo):
+    with zoo.client() as client, ProcessPoolExecutor(1, get_context("spawn")) as other:
+        assert_array_equal(
+            client.infer(x := rows(2), model="affine")["y"],
+            other.submit(client.infer, x, model="affine").result()["y"],
+        )
 
 
 def test_a_buffer_is_filled_in_place(client):

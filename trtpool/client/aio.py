@@ -91,11 +91,14 @@ class AsyncPoolClient(BaseClient):
         window: int | None = None,
     ) -> AsyncIterator[Tensors]:
         answers: deque[_Answer] = deque()
+        source = aiter(batches) if isinstance(batches, AsyncIterable) else _each(batches)
         try:
-            async for batch in batches if isinstance(batches, AsyncIterable) else _each(batches):
+            while True:
                 try:
-                    answer, request = await self._submit(batch, model, timeout, priority)
-                except PoolError:
+                    answer, request = await self._submit(await anext(source), model, timeout, priority)
+                except StopAsyncIteration:
+                    break
+                except Exception:
                     while answers:
                         yield await answers.popleft()
                     raise

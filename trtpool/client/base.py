@@ -6,6 +6,7 @@ import threading
 import time
 import weakref
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +51,11 @@ class BaseClient:
         self._finalizer: weakref.finalize[..., BaseClient] | None = None
         _clients.add(self)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process gets a client of the same pool, with a connection of its own."""
+        key, server_key = self._keys
+        return partial(type(self), key=key, server_key=server_key), (self._address.text,)
+
     def buffer(self, shape: int | Sequence[int], dtype: DTypeLike = np.float32) -> Array:
         """An uninitialised array that a pool on this machine reads where it lies, with no copy.
 
@@ -60,8 +66,12 @@ class BaseClient:
         shape = tuple(np.atleast_1d(shape).tolist())
         if not all(type(size) is int and size >= 0 for size in shape):
             raise InputError(f"a buffer's shape needs whole numbers, 0 or more, not {shape}")
-        buffer = self._connect().new_buffer(math.prod(shape) * dtype.itemsize)
-        return np.ndarray(shape, dtype, buffer)
+        session = self._connect()
+        try:
+            return np.ndarray(shape, dtype, session.new_buffer(math.prod(shape) * dtype.itemsize))
+        except BaseException:
+            session.recover()
+            raise
 
     def _connect(self) -> Session:
         session = self._session
@@ -105,7 +115,7 @@ class BaseClient:
             self._is_closed = True
             if session := self._session:
                 session.end(UnavailableError("the client is closed"))
-                session.reader.thread.join()
+                session.reader.thread.join(1)  # It cannot end under a signal handler that interrupted a read.
 
     def _forget_connection(self) -> None:
         """In a forked child. The connection is the parent's, and must end when the parent does."""
@@ -113,17 +123,17 @@ class BaseClient:
         if self._finalizer:
             self._finalizer.detach()
         if session := self._session:
-            session.link.close()
-            session.reader.close()
+            session.disown()
             self._session = None
 
 
 def encode(session: Session, batch: Any, model: str | None) -> Request:
+    session.catch_up()
     try:
         return session.encoders[find_model(session.specs, model).name].encode(batch)
     except (InputError, KeyError):
         specs = session.specs
-        session.reader.read_now()  # An idle client learns of a reload only now.
+        session.reader.read_now()  # There may just have been a reload.
         if session.specs is specs:
             raise
         return encode(session, batch, model)

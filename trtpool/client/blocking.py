@@ -53,19 +53,24 @@ class PoolClient(BaseClient):
         window: int | None = None,
     ) -> Iterator[Tensors]:
         """The results in order, with at most `window` jobs in flight. Stopping early cancels those."""
-        futures: deque[Future[Tensors]] = deque()
+        futures: deque[JobFuture] = deque()
+        # With a time-out, a result that lay unread while the caller was busy would count as late.
+        jobs = (self._submit(batch, model, timeout, priority, timeout is not None) for batch in batches)
         try:
-            for batch in batches:
+            while True:
                 try:
-                    # With a time-out, a result that lay unread while the caller was busy would count as late.
-                    future, request = self._submit(batch, model, timeout, priority, timeout is not None)
-                except PoolError:
-                    while futures:  # The results before a bad batch come before its error.
+                    future, request = next(jobs)
+                except StopIteration:
+                    break
+                except Exception:
+                    while (
+                        futures
+                    ):  # The results before a bad batch, or a failed source, come before its error.
                         yield futures.popleft().result()
                     raise
                 futures.append(future)
                 limit = map_window(window, request)
-                while len(futures) >= limit or (futures and futures[0].done()):
+                while len(futures) >= limit or (futures and futures[0].call is None):
                     yield futures.popleft().result()
             while futures:
                 yield futures.popleft().result()
@@ -78,16 +83,20 @@ class PoolClient(BaseClient):
     ) -> tuple[JobFuture, Request]:
         deadline = deadline_after(timeout, priority)
         session = self._with_models(deadline)
-        request = encode(session, batch, model)
         future = JobFuture(self, session, deadline, is_watched)
         assert future.call
-        if empty := request.plan.empty_result:
-            future.settle(empty.views(bytearray()))
-        else:
+        try:
+            request = encode(session, batch, model)
+            if empty := request.plan.empty_result:
+                future.settle(empty.views(bytearray()))
+                return future, request
             while not session.try_submit(request, future.call, int(priority)):
                 # Another thread may take the room first, so only the clock says that the time is up.
                 if not session.wait(session.has_room, deadline) and time.monotonic() >= deadline:
                     raise no_room()
+        except BaseException:
+            future.give_up()
+            raise
         return future, request
 
     def models(self) -> dict[str, ModelSpec]:
@@ -109,7 +118,11 @@ class PoolClient(BaseClient):
         session = self._connect()
         future = JobFuture(self, session, NEVER, is_watched=False)
         assert future.call
-        session.ask(kind, future.call)
+        try:
+            session.ask(kind, future.call)
+        except BaseException:
+            future.give_up()
+            raise
         return future.result()
 
     def close(self, wait: bool = True) -> None:

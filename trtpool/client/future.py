@@ -9,6 +9,7 @@ from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
+from trtpool.client import interrupts
 from trtpool.client.ledger import NEVER, Call
 from trtpool.client.session import Session
 from trtpool.errors import PoolError
@@ -32,15 +33,26 @@ class JobFuture(Future[Any]):
             pass
 
     def result(self, timeout: float | None = None) -> Any:
-        return super().result(self._attend(timeout))
+        return self._when_done(super().result, timeout)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        return super().exception(self._attend(timeout))
+        error: BaseException | None = self._when_done(super().exception, timeout)
+        return error
+
+    def _when_done(self, get: Callable[[float | None], Any], timeout: float | None) -> Any:
+        try:
+            return get(self._attend(timeout))
+        except BaseException:
+            interrupts.release(self._condition)
+            self._session.recover()
+            raise
 
     def _attend(self, timeout: float | None) -> float | None:
         """Read the reply in this thread if possible. Returns the time that is left to wait."""
         if (call := self.call) is None:
             return timeout
+        if self._session.is_disowned:
+            self._session.check()
         deadline = NEVER if timeout is None else time.monotonic() + timeout
         self._session.reader.lead(
             lambda: self.call is None,
@@ -59,6 +71,11 @@ class JobFuture(Future[Any]):
                 self.set_running_or_notify_cancel()  # Wakes concurrent.futures.wait.
             self._session.cancel(call)
         return cancelled
+
+    def give_up(self) -> None:
+        """Sending the job was interrupted, or failed."""
+        self._session.recover()
+        self.cancel()
 
     def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
         adder = [threading.get_ident()]

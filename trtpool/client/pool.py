@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -77,6 +78,7 @@ class Pool:
     def _launch(self, cleanup: contextlib.ExitStack) -> tuple[str, int]:
         ours, theirs = socket.socketpair()
         channel = cleanup.enter_context(contextlib.closing(Channel(ours)))
+        _lifelines.add(channel)
         with theirs:
             command = ["serve", "--config", str(self._config_file(cleanup)), "--owner", str(theirs.fileno())]
             process = subprocess.Popen(
@@ -122,3 +124,13 @@ class Pool:
         yaml.safe_dump(settings, file, sort_keys=False)
         file.flush()
         return Path(file.name)
+
+
+def _after_fork() -> None:
+    """A pool ends when its channel closes, which a child that outlives the script would put off."""
+    for channel in _lifelines:
+        channel.close()
+
+
+_lifelines: weakref.WeakSet[Channel] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_after_fork)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from trtpool import linux
+from trtpool.client import interrupts
 
 TICK_SECONDS = 1.0
 SPIN_SECONDS = 0.0025 if linux.has_cores_to_spare() else 0.0
@@ -23,8 +24,8 @@ class Reader:
     ) -> None:
         """`read` returns False once the connection is over. `tick` returns when it is next due."""
         self._descriptor, self._read, self._tick, self._finish = descriptor, read, tick, finish
-        self._turn = threading.Lock()
-        self._arming = threading.Lock()
+        self._turn = threading.RLock()
+        self._arming = threading.RLock()
         self._needed = 0
         self._is_armed = self._has_leader = self._is_over = False
         self._last_wait = 0.0
@@ -84,6 +85,12 @@ class Reader:
             self._turn.release()
             if self._needed:
                 self.need(0)
+
+    def recover(self) -> None:
+        if self._turn.acquire(blocking=False):
+            self._has_leader = False
+        interrupts.release(self._turn, self._arming)
+        self.need(0)
 
     def _run(self) -> None:
         while self.read_now():

@@ -11,6 +11,7 @@ import numpy as np
 
 from trtpool import errors, protocol
 from trtpool.arena import Arena
+from trtpool.client import interrupts
 from trtpool.client.ledger import NEVER, Call, Ledger
 from trtpool.client.links import TcpLink, UnixLink
 from trtpool.client.reader import Reader
@@ -31,13 +32,13 @@ class Session:
         self.encoders: dict[str, Encoder] = {}
         self.error: PoolError | None = None
         """Why the session is over."""
-        self.is_greeted = False
+        self.is_greeted = self.is_disowned = False
         self.on_progress: Callable[[], None] | None = None
         self._lock = threading.RLock()
         self._progress = threading.Condition(self._lock)
         self._followers = 0
         self._heard_at = time.monotonic()
-        self._sending = threading.Lock()
+        self._sending = threading.RLock()
         self._unsent: deque[tuple[Message, Any]] = deque()
         """Messages not sent yet. Sending can block, so it is never done under the lock."""
         self.reader = Reader(link.fileno(), self._read, self._tick, link.close)
@@ -84,7 +85,7 @@ class Session:
         self._send((kind, call.id))
 
     def cancel(self, call: Call) -> None:
-        if call.id in self.ledger.calls:
+        if call.id in self.ledger.calls and not self.error:
             call.is_abandoned = True
             self._send((protocol.CANCEL, call.id, False))
 
@@ -114,6 +115,24 @@ class Session:
         if not is_done():
             self.check()
         return is_done()
+
+    def catch_up(self) -> None:
+        """Nobody reads for a caller that is busy elsewhere, so results or a reload may lie unread."""
+        if time.monotonic() - self._heard_at > TIMER_RESOLUTION:
+            self.reader.read_now()
+
+    def recover(self) -> None:
+        """For a caller's thread to call when any exception has left this session's methods."""
+        if not self.is_disowned:
+            interrupts.release(self._lock, self._sending)
+            self.reader.recover()
+
+    def disown(self) -> None:
+        """In a forked child, where any lock may be held by a thread that is gone."""
+        self.error = UnavailableError("the job belongs to the process that this one was forked from")
+        self.is_disowned = True
+        self.link.close()
+        self.reader.close()
 
     def check(self) -> None:
         if self.error:
