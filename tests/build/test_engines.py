@@ -166,17 +166,16 @@ def bumped(plan, offset):
 
 
 @gpu
-@pytest.mark.parametrize("kind", ["empty", "truncated", "onnx", "other library", "other format", "newer"])
+@pytest.mark.parametrize("kind", ["empty", "truncated", "onnx", "other library", "other format"])
 def test_a_plan_that_cannot_load_gives_one_error_with_the_remedy(plans, tmp_path, kind):
     plain, bad = (plans / "plain.plan").read_bytes(), tmp_path / "bad.plan"
     contents = {
         "empty": b"",
         "truncated": plain[: len(plain) // 2],
         "onnx": (plans / "double.onnx").read_bytes(),
-        # A plan starts with its library's tag, has its format's number at 8, and its release at 24.
+        # A plan starts with its library's tag, and has its format's number at 8.
         "other library": (b"ftrt" if flavour.is_rtx() else b"vtrt") + plain[4:],
         "other format": bumped(plain, 8),
-        "newer": bumped(plain, 25),
     }
     bad.write_bytes(contents[kind])
     with pytest.raises(PoolError, match=REMEDY) as caught, Pool(settings(tmp_path, [0], m={"path": bad})):

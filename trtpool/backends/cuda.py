@@ -67,6 +67,7 @@ class CudaDevice:
             raise DeviceError(f"cannot open GPU {self._number}: {error}; run `trtpool doctor`") from None
         self._context.pop()  # make_context pushed it, and PyCUDA aborts at exit over a pushed context.
         self.name: str = device.name()
+        self.capability: tuple[int, int] = device.compute_capability()
         CudaDevice.current = self
         return self
 

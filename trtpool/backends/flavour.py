@@ -6,7 +6,9 @@ import importlib
 import importlib.util
 import logging
 import os
+import threading
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -127,6 +129,11 @@ def target_gpu(config: Any, capability: tuple[int, int] | None) -> None:
         raise DeviceError("TensorRT needs a GPU to build an engine; TensorRT-RTX (`trtpool[rtx]`) does not")
 
 
+def needs_graphs(capability: tuple[int, int]) -> bool:
+    """Whether a run that is merely enqueued can give wrong answers; see `capture`."""
+    return is_rtx() and capability >= (9, 0)
+
+
 class Contexts:
     """Makes an engine's execution contexts, which bring no activation memory of their own.
 
@@ -137,6 +144,8 @@ class Contexts:
         self._engine = engine
         self._kernels = None
         self._configs: list[Any] = []
+        self.in_turn: AbstractContextManager[Any] = threading.Lock() if is_rtx() else nullcontext()
+        """Held to enqueue. RTX can fail a run whose kernels another thread is just compiling."""
         if is_rtx():
             self._configs.append(engine.create_runtime_config())
             self._kernels = self._configs[0].create_runtime_cache()

@@ -64,6 +64,7 @@ class TensorRTEngine:
         self.on_host = {n for n in names if self.engine.get_tensor_location(n) == trt.TensorLocation.HOST}
         """Shape tensors: their values decide other tensors' shapes, and TensorRT reads them on the CPU."""
 
+        self.needs_graphs = flavour.needs_graphs(CudaDevice.current.capability)
         self._cache_path = runtime_cache
         self._cached = runtime_cache.read_bytes() if runtime_cache and runtime_cache.exists() else b""
         self.contexts = flavour.Contexts(self.engine, self._cached)

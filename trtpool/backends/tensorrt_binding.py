@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from trtpool.backends import flavour
+from trtpool.backends.capture import capture
 from trtpool.backends.cuda import DeviceBuffer, PinnedBuffer, check, cu
 from trtpool.backends.stream import Stream
 from trtpool.errors import DeviceError, InputError, JobError
@@ -37,6 +38,7 @@ class Bindings:
         self._activations.reserve(engine.engine.device_memory_size_v2)
         self._contexts: dict[int, Any] = {}
         self._graphs: dict[tuple[Shape, ...], Graph] = {}
+        self._last_captured: tuple[Shape, ...] | None = None
         self._allocator = _output_allocator(self.buffers)
 
     def nbytes(self, name: str, shape: Shape) -> int:
@@ -47,20 +49,36 @@ class Bindings:
         if self.buffers[name].reserve(self.nbytes(name, shape)):
             self._drop_graphs()
 
-    def launch(self, shapes: Mapping[str, Shape], capture: bool = False) -> dict[str, Shape]:
-        """Queue one run, and return the outputs' shapes. With `capture`, keep a graph of it if possible."""
-        key = tuple([shapes[spec.name] for spec in self._engine.inputs])
+    def launch(self, shapes: Mapping[str, Shape], keep: bool = False) -> dict[str, Shape]:
+        """Queue one run, and return the outputs' shapes. With `keep`, keep a graph of it if possible."""
+        engine = self._engine
+        key = tuple([shapes[spec.name] for spec in engine.inputs])
         if graph := self._graphs.get(key):
             self._replay(graph.executable)
             return graph.outputs
-        context, outputs = self._bind(shapes, capture)
-        self._enqueue(context)
+        is_repeat, self._last_captured = key == self._last_captured and not keep, None
+        with engine.contexts.in_turn:
+            context, outputs = self._bind(shapes, keep)
+        if is_repeat and self._run_captured(context, key):
+            return outputs
+        self._enqueue(context)  # TensorRT does what new shapes need only in a run that is not captured.
         if sized_by_data := [name for name, shape in outputs.items() if -1 in shape]:
             check(cu.cuStreamSynchronize(self._stream))
             return outputs | {name: self._allocator.shapes[name] for name in sized_by_data}
-        if capture and not self._engine.on_host and (executable := self._capture(context)):
-            self._graphs[key] = Graph(int(executable), context, outputs)
+        if keep and not engine.on_host and (executable := self._capture(context)):
+            self._graphs[key] = Graph(executable, context, outputs)
+            self._replay(executable)
+        elif engine.needs_graphs:
+            self._run_captured(context, key)
         return outputs
+
+    def _run_captured(self, context: Any, key: tuple[Shape, ...]) -> bool:
+        """From a graph that serves once, since the context will go on to other shapes."""
+        if executable := self._capture(context):
+            self._replay(executable)
+            check(cu.cuGraphExecDestroy(executable))  # It is freed when it has run.
+            self._last_captured = None if self._engine.on_host else key
+        return bool(executable)
 
     def _bind(self, shapes: Mapping[str, Shape], for_graph: bool) -> tuple[Any, dict[str, Shape]]:
         engine, log = self._engine, flavour.Log()
@@ -108,25 +126,18 @@ class Bindings:
 
     def _enqueue(self, context: Any) -> None:
         log = flavour.Log()
-        if not context.execute_async_v3(self._stream):
+        if not self._execute(context):
             check(cu.cuStreamSynchronize(self._stream))  # A fatal error is sticky, and shows here.
             raise JobError(f"TensorRT could not run the batch: {log.reason()}")
 
-    def _capture(self, context: Any) -> Any:
-        """None for an engine that cannot be captured, such as one with loops: it is enqueued instead."""
+    def _capture(self, context: Any) -> int:
+        """0 for an engine that cannot be captured, such as one with loops. The enqueued run then stands."""
         check(cu.cuStreamSynchronize(self._stream))
-        check(
-            cu.cuStreamBeginCapture(self._stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
-        )
-        enqueued = context.execute_async_v3(self._stream)
-        failed, graph = cu.cuStreamEndCapture(self._stream)
-        if failed:
-            return None
-        executable = check(cu.cuGraphInstantiate(graph, 0)) if enqueued else None
-        check(cu.cuGraphDestroy(graph))
-        if executable:
-            check(cu.cuGraphUpload(executable, self._stream))
-        return executable
+        return capture(self._stream, lambda: self._execute(context))
+
+    def _execute(self, context: Any) -> bool:
+        with self._engine.contexts.in_turn:
+            return bool(context.execute_async_v3(self._stream))
 
     def _drop_graphs(self) -> None:
         while self._graphs:
