@@ -1,8 +1,8 @@
 """CUDA graphs whose kernels run strictly one after the other.
 
 From Hopper on, a kernel may be launched while the one before it still runs (programmatic dependent
-launch), and must then itself wait for its inputs. Some of TensorRT-RTX's kernels get that wrong once
-another stream shares the GPU, and give wrong answers. In a graph, the early launch can be undone.
+launch), and must then itself wait for its inputs. With TensorRT-RTX that gives wrong answers once
+another stream shares the GPU. In a graph, the early launch can be undone.
 """
 
 from collections.abc import Callable

@@ -145,7 +145,7 @@ class Contexts:
         self._kernels = None
         self._configs: list[Any] = []
         self.in_turn: AbstractContextManager[Any] = threading.Lock() if is_rtx() else nullcontext()
-        """Held to enqueue. RTX can fail a run whose kernels another thread is just compiling."""
+        """Held to enqueue: RTX has failed a run ("No plan found") while several lanes met new shapes."""
         if is_rtx():
             self._configs.append(engine.create_runtime_config())
             self._kernels = self._configs[0].create_runtime_cache()

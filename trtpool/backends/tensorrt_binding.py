@@ -26,6 +26,15 @@ class Graph:
     outputs: dict[str, Shape]
 
 
+@dataclass
+class Bound:
+    """A context that has run with these input shapes, and is still set to them."""
+
+    key: tuple[Shape, ...]
+    context: Any
+    outputs: dict[str, Shape]
+
+
 class Bindings:
     """A lane's buffers, and the contexts and CUDA graphs that point into them."""
 
@@ -38,7 +47,7 @@ class Bindings:
         self._activations.reserve(engine.engine.device_memory_size_v2)
         self._contexts: dict[int, Any] = {}
         self._graphs: dict[tuple[Shape, ...], Graph] = {}
-        self._last_captured: tuple[Shape, ...] | None = None
+        self._last: Bound | None = None
         self._allocator = _output_allocator(self.buffers)
 
     def nbytes(self, name: str, shape: Shape) -> int:
@@ -56,11 +65,11 @@ class Bindings:
         if graph := self._graphs.get(key):
             self._replay(graph.executable)
             return graph.outputs
-        is_repeat, self._last_captured = key == self._last_captured and not keep, None
+        last, self._last = self._last, None
+        if last and last.key == key and not keep and self._run_captured(last):
+            return last.outputs
         with engine.contexts.in_turn:
             context, outputs = self._bind(shapes, keep)
-        if is_repeat and self._run_captured(context, key):
-            return outputs
         self._enqueue(context)  # TensorRT does what new shapes need only in a run that is not captured.
         if sized_by_data := [name for name, shape in outputs.items() if -1 in shape]:
             check(cu.cuStreamSynchronize(self._stream))
@@ -69,15 +78,15 @@ class Bindings:
             self._graphs[key] = Graph(executable, context, outputs)
             self._replay(executable)
         elif engine.needs_graphs:
-            self._run_captured(context, key)
+            self._run_captured(Bound(key, context, outputs))
         return outputs
 
-    def _run_captured(self, context: Any, key: tuple[Shape, ...]) -> bool:
-        """From a graph that serves once, since the context will go on to other shapes."""
-        if executable := self._capture(context):
+    def _run_captured(self, bound: Bound) -> bool:
+        """From a graph that serves once, since the context may go on to other shapes or better kernels."""
+        if executable := self._capture(bound.context):
             self._replay(executable)
             check(cu.cuGraphExecDestroy(executable))  # It is freed when it has run.
-            self._last_captured = None if self._engine.on_host else key
+            self._last = None if self._engine.on_host else bound
         return bool(executable)
 
     def _bind(self, shapes: Mapping[str, Shape], for_graph: bool) -> tuple[Any, dict[str, Shape]]:
@@ -140,6 +149,7 @@ class Bindings:
             return bool(context.execute_async_v3(self._stream))
 
     def _drop_graphs(self) -> None:
+        self._last = None
         while self._graphs:
             cu.cuGraphExecDestroy(self._graphs.popitem()[1].executable)
 
