@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from trtpool import linux
 from trtpool.errors import OverloadedError
 from trtpool.protocol import MAX_SEGMENTS, Block
+from trtpool.tensors import aligned
 
 # Page-locking takes 0.4 ms per MiB and holds up the GPU's driver, so segments start small.
 SMALLEST_SEGMENT = 2 << 20
@@ -31,7 +32,7 @@ class _Segment:
 
 def _whole_pages(nbytes: int) -> int:
     """No two blocks share a page, so that a forked child can be given its own copy of one."""
-    return -(-(nbytes or 1) // mmap.PAGESIZE) * mmap.PAGESIZE
+    return aligned(nbytes or 1, mmap.PAGESIZE)
 
 
 class Arena:
@@ -86,7 +87,7 @@ class Arena:
             raise OverloadedError(
                 f"this client holds {MAX_SEGMENTS} segments of memory; release some buffers"
             )
-        nbytes = -(-max(size, min(total, USUAL_SEGMENT)) // SMALLEST_SEGMENT) * SMALLEST_SEGMENT
+        nbytes = aligned(max(size, min(total, USUAL_SEGMENT)), SMALLEST_SEGMENT)
         try:
             file = linux.create_memory(nbytes)
             memory = mmap.mmap(file.fileno(), nbytes)

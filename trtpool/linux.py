@@ -27,11 +27,15 @@ _F_SEAL_SEAL, _F_SEAL_SHRINK, _F_SEAL_GROW = 1, 2, 4
 _SEALS = _F_SEAL_SEAL | _F_SEAL_SHRINK | _F_SEAL_GROW
 
 
+def _checked(result: int) -> int:
+    if result == -1:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    return result
+
+
 def create_memory(nbytes: int) -> io.FileIO:
     """Anonymous shared memory: /dev/shm's size does not limit it, and no crash can leave it behind."""
-    descriptor = _libc.memfd_create(b"trtpool", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
-    if descriptor < 0:
-        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    descriptor = _checked(_libc.memfd_create(b"trtpool", _MFD_CLOEXEC | _MFD_ALLOW_SEALING))
     file = io.FileIO(descriptor, "r+")
     file.truncate(nbytes)
     fcntl.fcntl(file, _F_ADD_SEALS, _SEALS)
@@ -56,11 +60,8 @@ def sealed_size(file: io.FileIO) -> int:
 def make_private(address: int, nbytes: int) -> None:
     """Put zeroed pages of this process's own in the place of shared ones."""
     access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
-    if (
-        _libc.mmap(ctypes.c_void_p(address), ctypes.c_size_t(nbytes), access, flags, -1, ctypes.c_long(0))
-        == -1
-    ):
-        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    place = ctypes.c_void_p(address), ctypes.c_size_t(nbytes)
+    _checked(_libc.mmap(*place, access, flags, -1, ctypes.c_long(0)))
 
 
 def die_with_parent(parent: int) -> None:

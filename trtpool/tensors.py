@@ -96,8 +96,8 @@ def convert(array: Array, spec: TensorSpec) -> Array:
     return converted
 
 
-def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+def aligned(size: int, unit: int = ALIGNMENT) -> int:
+    return -(-size // unit) * unit
 
 
 @dataclass(frozen=True, slots=True)

@@ -36,7 +36,9 @@ def engine_for(config: ModelConfig, gpu: Gpu | None) -> CachedEngine:
         entry = Entry.keyed_on(plan=digest(config.path), **target_of(gpu))
         if entry.read() is None:
             entry.write({"kind": "kernels", "source": str(config.path), **target_of(gpu)})
-        return CachedEngine(config.path, entry.folder / _RUNTIME_CACHE, None, False, (config.path,))
+        return CachedEngine(
+            config.path, entry.folder / _RUNTIME_CACHE, None, built=False, sources=(config.path,)
+        )
 
     sources = _model_digests(config.path)
     entry, built = _entry(config, gpu, sources), False

@@ -2,11 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 from trtpool.config.build import BuildConfig
 from trtpool.errors import EngineError
 from trtpool.spec import TensorSpec
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 
 @dataclass(frozen=True)
@@ -29,16 +33,21 @@ class Graph:
 
 
 def describe(config: BuildConfig) -> Graph:
+    from trtpool.build.onnx_file import load_outline
+
+    return describe_outline(load_outline(config.path), config.path)
+
+
+def describe_outline(outline: "ModelProto", path: Path) -> Graph:
     from trtpool.build import onnx_file, rows
 
-    outline = onnx_file.load_outline(config.path)
     declared = onnx_file.inputs_of(outline)
     inputs = tuple(map(onnx_file.spec_of, declared))
     if not inputs:
-        raise EngineError(f"{config.path} has no inputs; export it again with an example input that it uses")
+        raise EngineError(f"{path} has no inputs; export it again with an example input that it uses")
     if vague := [value.name for value in declared if not value.type.tensor_type.HasField("shape")]:
         raise EngineError(
-            f"{config.path} does not say how many axes the input {vague[0]!r} has; "
+            f"{path} does not say how many axes the input {vague[0]!r} has; "
             "export it again with a shape, whose sizes may be dynamic"
         )
     outputs = tuple(map(onnx_file.spec_of, onnx_file.outputs_of(outline)))

@@ -61,7 +61,7 @@ def _follow_links(model: ModelProto, path: Path) -> Path:
     Weights that lie anywhere else are left for ONNX to judge.
     """
     home = path.resolve().parent
-    real = {name: (path.parent / name).resolve() for name in _locations(model)}
+    real = {name: (path.parent / name).resolve() for name in weight_files_of(model)}
     if not all(file.is_relative_to(home) for file in real.values()):
         return path.parent
     for entry in (entry for tensor in tensors_of(model) for entry in tensor.external_data):
@@ -105,10 +105,10 @@ def with_shapes(model: ModelProto) -> ModelProto:
 
 def external_files(path: Path) -> list[str]:
     """The files that hold the model's weights, relative to its folder."""
-    return _locations(_parse(path))
+    return weight_files_of(_parse(path))
 
 
-def _locations(model: ModelProto) -> list[str]:
+def weight_files_of(model: ModelProto) -> list[str]:
     entries = (entry for tensor in tensors_of(model) for entry in tensor.external_data)
     return sorted({entry.value for entry in entries if entry.key == "location"})
 

@@ -63,9 +63,8 @@ class PoolClient(BaseClient):
                 except StopIteration:
                     break
                 except Exception:
-                    while (
-                        futures
-                    ):  # The results before a bad batch, or a failed source, come before its error.
+                    # The results before a bad batch, or a failed source, come before its error.
+                    while futures:
                         yield futures.popleft().result()
                     raise
                 futures.append(future)

@@ -92,9 +92,12 @@ def threads() -> ThreadPoolExecutor:
 
 def _unscaled_white(image: ImageFile.ImageFile) -> int:
     """A PGM or PPM names its level of white, such as 1023. OpenCV heeds that only in 8-bit text files."""
-    codec, _, _, arguments = image.tile[0] if image.format == "PPM" else ("", None, 0, None)
-    white = arguments[-1] if isinstance(arguments, tuple) and codec in ("ppm", "ppm_plain") else 0
-    return int(white) if codec == "ppm" or white > 255 else 0
+    match image.tile:
+        case [("ppm", _, _, (*_, int(white)))]:
+            return white
+        case [("ppm_plain", _, _, (*_, int(white)))] if white > 255:
+            return white
+    return 0
 
 
 def _open(data: bytes) -> ImageFile.ImageFile:

@@ -24,18 +24,20 @@ class Opened(NamedTuple):
 
 def open_cpu(config: ModelConfig, threads: int) -> Opened:
     from trtpool.backends.onnxruntime import OnnxEngine
-    from trtpool.build.graph import describe
-    from trtpool.build.onnx_file import external_files
+    from trtpool.build.graph import describe_outline
+    from trtpool.build.onnx_file import load_outline, weight_files_of
     from trtpool.build.shapes import with_ranges
 
     if config.is_plan:
         raise ConfigError(
             f"{config.path} is a TensorRT plan, which needs a GPU; on the CPU, serve the ONNX file"
         )
-    graph = describe(config)
+    outline = load_outline(config.path)
+    graph = describe_outline(outline, config.path)
+    weights = [config.path.parent / name for name in weight_files_of(outline)]
+    del outline  # It holds the memory of the whole file.
     engine = OnnxEngine(config.path, threads)
     inputs = with_ranges(graph.inputs, config, required=False)
-    weights = [config.path.parent / name for name in external_files(config.path)]
     return Opened(engine, inputs, engine.outputs, graph.mixes_rows, (config.path, *weights))
 
 
