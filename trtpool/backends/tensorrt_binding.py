@@ -18,21 +18,14 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Graph:
-    """A captured run. It replays fixed shapes at fixed addresses, in the state of its context."""
-
-    executable: int
-    context: Any
-    outputs: dict[str, Shape]
-
-
-@dataclass
-class Bound:
+class Run:
     """A context that has run with these input shapes, and is still set to them."""
 
-    key: tuple[Shape, ...]
+    inputs: tuple[Shape, ...]
     context: Any
     outputs: dict[str, Shape]
+    graph: int = 0
+    """A capture of it, which replays those shapes at fixed addresses."""
 
 
 class Bindings:
@@ -46,8 +39,9 @@ class Bindings:
         self._activations = DeviceBuffer()
         self._activations.reserve(engine.engine.device_memory_size_v2)
         self._contexts: dict[int, Any] = {}
-        self._graphs: dict[tuple[Shape, ...], Graph] = {}
-        self._last: Bound | None = None
+        self._kept: dict[tuple[Shape, ...], Run] = {}
+        self._last: Run | None = None
+        self._is_capturable: bool | None = None
         self._allocator = _output_allocator(self.buffers)
 
     def nbytes(self, name: str, shape: Shape) -> int:
@@ -61,12 +55,12 @@ class Bindings:
     def launch(self, shapes: Mapping[str, Shape], keep: bool = False) -> dict[str, Shape]:
         """Queue one run, and return the outputs' shapes. With `keep`, keep a graph of it if possible."""
         engine = self._engine
-        key = tuple([shapes[spec.name] for spec in engine.inputs])
-        if graph := self._graphs.get(key):
-            self._replay(graph.executable)
-            return graph.outputs
+        inputs = tuple([shapes[spec.name] for spec in engine.inputs])
+        if run := self._kept.get(inputs):
+            self._replay(run.graph)
+            return run.outputs
         last, self._last = self._last, None
-        if last and last.key == key and not keep and self._run_captured(last):
+        if last and last.inputs == inputs and not keep and self._replay_once(last):
             return last.outputs
         with engine.contexts.in_turn:
             context, outputs = self._bind(shapes, keep)
@@ -74,20 +68,20 @@ class Bindings:
         if sized_by_data := [name for name, shape in outputs.items() if -1 in shape]:
             check(cu.cuStreamSynchronize(self._stream))
             return outputs | {name: self._allocator.shapes[name] for name in sized_by_data}
-        if keep and not engine.on_host and (executable := self._capture(context)):
-            self._graphs[key] = Graph(executable, context, outputs)
-            self._replay(executable)
+        if keep and not engine.on_host and (graph := self._capture(context)):
+            self._kept[inputs] = Run(inputs, context, outputs, graph)
+            self._replay(graph)
         elif engine.needs_graphs:
-            self._run_captured(Bound(key, context, outputs))
+            self._replay_once(Run(inputs, context, outputs))
         return outputs
 
-    def _run_captured(self, bound: Bound) -> bool:
-        """From a graph that serves once, since the context may go on to other shapes or better kernels."""
-        if executable := self._capture(bound.context):
-            self._replay(executable)
-            check(cu.cuGraphExecDestroy(executable))  # It is freed when it has run.
-            self._last = None if self._engine.on_host else bound
-        return bool(executable)
+    def _replay_once(self, run: Run) -> bool:
+        """From a graph that is not kept, since the context may go on to other shapes or better kernels."""
+        if graph := self._capture(run.context):
+            self._replay(graph)
+            check(cu.cuGraphExecDestroy(graph))  # It is freed when it has run.
+            self._last = None if self._engine.on_host else run
+        return bool(graph)
 
     def _bind(self, shapes: Mapping[str, Shape], for_graph: bool) -> tuple[Any, dict[str, Shape]]:
         engine, log = self._engine, flavour.Log()
@@ -141,8 +135,12 @@ class Bindings:
 
     def _capture(self, context: Any) -> int:
         """0 for an engine that cannot be captured, such as one with loops. The enqueued run then stands."""
+        if self._is_capturable is False:
+            return 0
         check(cu.cuStreamSynchronize(self._stream))
-        return capture(self._stream, lambda: self._execute(context))
+        graph = capture(self._stream, lambda: self._execute(context))
+        self._is_capturable = self._is_capturable or bool(graph)
+        return graph
 
     def _execute(self, context: Any) -> bool:
         with self._engine.contexts.in_turn:
@@ -150,8 +148,8 @@ class Bindings:
 
     def _drop_graphs(self) -> None:
         self._last = None
-        while self._graphs:
-            cu.cuGraphExecDestroy(self._graphs.popitem()[1].executable)
+        while self._kept:
+            cu.cuGraphExecDestroy(self._kept.popitem()[1].graph)
 
     def close(self) -> None:
         self._drop_graphs()
