@@ -12,7 +12,7 @@ import zmq
 
 from trtpool import linux
 
-SECONDS = 0.001
+SECONDS = 0.005
 
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 

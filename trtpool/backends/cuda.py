@@ -51,6 +51,8 @@ class CudaDevice:
         self._number, self.spins = number, spins
         self._cleanup = contextlib.ExitStack()
         self.has_urgent_work = False
+        self.turn = 0
+        """Graphs launched since the one that found the GPU idle."""
         self.waiting: set[object] = set()
         """The streams that some thread is waiting for."""
 

@@ -5,7 +5,7 @@ back from another lane then costs ten times as much. `ctypes.PyDLL` makes the ca
 """
 
 import ctypes
-from ctypes import c_float, c_size_t, c_ubyte, c_uint, c_void_p
+from ctypes import c_float, c_int, c_size_t, c_ubyte, c_uint, c_void_p
 from functools import cache
 from typing import Any
 
@@ -20,7 +20,9 @@ _SIGNATURES = {
     "cuMemcpyAsync": (c_void_p, c_void_p, c_size_t, c_void_p),
     "cuMemHostGetFlags": (c_void_p, c_void_p),
     "cuMemsetD8Async": (c_void_p, c_ubyte, c_size_t, c_void_p),
+    "cuStreamSetAttribute": (c_void_p, c_uint, c_void_p),
 }
+_PRIORITY = int(cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PRIORITY)
 
 
 @cache
@@ -47,6 +49,8 @@ class Stream:
         self._wakeup = int(check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_BLOCKING_SYNC)))
         self._device, self._waiting = CudaDevice.current, CudaDevice.current.waiting
         self._device.has_urgent_work |= urgent
+        self._priorities = range(0) if urgent else range(highest + 1, normal + 1)
+        self._priority = (c_int * 16)(normal)  # A CUstreamAttrValue.
         self._driver = _driver()
         self._milliseconds, self._flags = c_float(), c_uint()
 
@@ -64,6 +68,15 @@ class Stream:
             _check(self._driver.cuMemsetD8Async(target, 0, nbytes, self.handle))
 
     def launch(self, graph: int) -> None:
+        """Each graph ranks below the one before it, and starts over at the top when the ranks run out.
+
+        Graphs of equal rank end together, and the GPU then idles while all their callers prepare more.
+        """
+        if self._priorities:
+            self._device.turn = turn = self._device.turn + 1 if self._waiting else 0
+            if (priority := self._priorities[turn % len(self._priorities)]) != self._priority[0]:
+                self._priority[0] = priority
+                _check(self._driver.cuStreamSetAttribute(self.handle, _PRIORITY, self._priority))
         _check(self._driver.cuGraphLaunch(graph, self.handle))
 
     def mark(self, moment: int) -> None:

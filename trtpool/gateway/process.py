@@ -12,6 +12,7 @@ from trtpool.config import PoolConfig
 from trtpool.gateway.http_server import HttpServer
 from trtpool.gateway.rpc import Methods
 from trtpool.gateway.service import Service
+from trtpool.gateway.wakeful import WakefulClient
 
 
 def run(
@@ -24,7 +25,7 @@ def run(
 async def _serve(
     config: PoolConfig, endpoints: Mapping[str, str], pool_address: str, ready: Callable[[], None]
 ) -> None:
-    async with AsyncPoolClient(pool_address) as client:
+    async with (WakefulClient if linux.has_cores_to_spare() else AsyncPoolClient)(pool_address) as client:
         service = Service(client, config.gateway)
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, service.stopping.set)
         servers: list[HttpServer | grpc.aio.Server] = [

@@ -48,7 +48,7 @@ class Worker:
     def __init__(self, channel: Channel, orders: Orders, device: Device, cuda: "CudaDevice | None") -> None:
         self._channel, self._orders, self._device, self._cuda = channel, orders, device, cuda
         self._endings: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
-        self._segments = Segments(cuda, orders.config.limits.pinned_bytes, self._endings.put)
+        self._segments = Segments(cuda, orders.config.limits.pinned_bytes)
         self._models: dict[str, Model] = {}
         self._free_lanes: dict[str, list[int]] = {}
         self._busy: set[int] = set()

@@ -4,8 +4,6 @@ import io
 import mmap
 import os
 import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,21 +15,18 @@ if TYPE_CHECKING:
 
 
 class Segments:
-    """Page-locks each segment on first use, in the background and within a budget.
+    """Page-locks each segment on first use, within a budget. Past it, copies to the GPU are only slower.
 
-    Until then, or past the budget, copies to the GPU still work: they are only slower. What is locked is
-    a second mapping, which batches use only once it is ready, so no copy meets memory that is half locked.
+    The batch waits for that. Locking in the background can take seconds, since lanes that copy from
+    memory that is not locked yet keep the driver's own lock from it.
     """
 
-    def __init__(
-        self, device: "CudaDevice | None", budget: int, on_error: Callable[[BaseException], None]
-    ) -> None:
-        self._device, self._budget, self._on_error = device, budget, on_error
+    def __init__(self, device: "CudaDevice | None", budget: int) -> None:
+        self._device, self._budget = device, budget
         self._unused: dict[int, io.FileIO] = {}
         self._mapped: dict[int, memoryview] = {}
-        self._pinned: dict[int, memoryview] = {}
+        self._pinned: set[int] = set()
         self._changed = threading.Condition()
-        self._pinner = ThreadPoolExecutor(1, "pinner")
 
     def add(self, number: int, file: io.FileIO) -> None:
         with self._changed:
@@ -43,12 +38,15 @@ class Segments:
         with self._changed:
             if file := self._unused.pop(number, None):
                 file.close()
-            else:
-                del self._mapped[number]
-                if self._device:
-                    self._pinner.submit(self._on_device, self._unpin, self._device, number)
+            elif self._device and number in self._pinned:
+                with self._device.active():
+                    self._device.unpin(_address(self._mapped[number]))
+                self._pinned.remove(number)
+                self._budget += len(self._mapped[number])
+            self._mapped.pop(number, None)
 
     def view(self, block: Block) -> memoryview:
+        """Call with the device active."""
         number, start, nbytes = block
         return (self._mapped.get(number) or self._first_use(number))[start : start + nbytes]
 
@@ -57,41 +55,25 @@ class Segments:
             # The descriptor comes over another socket, and the batch may have overtaken it.
             self._changed.wait_for(lambda: number in self._unused or number in self._mapped)
             if file := self._unused.pop(number, None):
-                self._mapped[number] = _map(file)
-                if self._device:
-                    self._pinner.submit(self._on_device, self._pin, self._device, number, file)
-                else:
-                    file.close()
+                with file:
+                    self._mapped[number] = self._open(number, file.fileno())
             return self._mapped[number]
 
-    def _on_device(self, step: Callable[..., None], device: "CudaDevice", *arguments: object) -> None:
-        try:
-            with device.active():
-                step(device, *arguments)
-        except BaseException as error:
-            self._on_error(error)
-
-    def _pin(self, device: "CudaDevice", number: int, file: io.FileIO) -> None:
-        with file:
-            if number not in self._mapped or os.fstat(file.fileno()).st_size > self._budget:
-                return
-            # Faulting the pages in first shortens the hold on the driver's lock, which every lane needs.
-            memory = _map(file, mmap.MAP_POPULATE)
-        if device.pin(np.frombuffer(memory, np.uint8).ctypes.data, len(memory)):
+    def _open(self, number: int, descriptor: int) -> memoryview:
+        if not self._device or os.fstat(descriptor).st_size > self._budget:
+            return memoryview(mmap.mmap(descriptor, 0))
+        # Faulting the pages in first shortens the hold on the driver's lock, which every lane needs.
+        memory = memoryview(mmap.mmap(descriptor, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE))
+        if self._device.pin(_address(memory), len(memory)):
+            self._pinned.add(number)
             self._budget -= len(memory)
-            self._pinned[number] = memory
-            with self._changed:
-                if number in self._mapped:
-                    self._mapped[number] = memory
-
-    def _unpin(self, device: "CudaDevice", number: int) -> None:
-        if memory := self._pinned.pop(number, None):
-            device.unpin(np.frombuffer(memory, np.uint8).ctypes.data)
-            self._budget += len(memory)
+        return memory
 
     def close(self) -> None:
-        self._pinner.shutdown(cancel_futures=True)
+        """Leave the device alone from now on: its context is about to go, and unlocks the rest."""
+        with self._changed:
+            self._device = None
 
 
-def _map(file: io.FileIO, flags: int = 0) -> memoryview:
-    return memoryview(mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | flags))
+def _address(memory: memoryview) -> int:
+    return np.frombuffer(memory, np.uint8).ctypes.data
