@@ -13,6 +13,7 @@ import zmq
 from trtpool import linux
 
 SECONDS = 0.005
+"""Longer than a lone caller's round trip through a gateway."""
 
 _EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 

@@ -11,7 +11,7 @@ OPEN_SIZES = {"x": {"min": [1, 3, 64, 224], "opt": [1, 3, 224, 224], "max": [1, 
 
 
 def write_residual_net(path, height):
-    """ResNet's first stage, repeated. That is where ResNet-50's kernels race if they start early."""
+    """ResNet's first stage, repeated."""
     rng, weights = np.random.default_rng(0), {}
 
     def conv(name, source, inward, outward, size, stride=1, gain=1.4):

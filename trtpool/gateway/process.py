@@ -25,7 +25,8 @@ def run(
 async def _serve(
     config: PoolConfig, endpoints: Mapping[str, str], pool_address: str, ready: Callable[[], None]
 ) -> None:
-    async with (WakefulClient if linux.has_cores_to_spare() else AsyncPoolClient)(pool_address) as client:
+    connect = WakefulClient if linux.has_cores_to_spare() else AsyncPoolClient
+    async with connect(pool_address) as client:
         service = Service(client, config.gateway)
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, service.stopping.set)
         servers: list[HttpServer | grpc.aio.Server] = [

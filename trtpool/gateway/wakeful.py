@@ -7,6 +7,9 @@ from typing import Any
 from trtpool import AsyncPoolClient, spin
 from trtpool.tensors import Tensors
 
+CROWDED_SECONDS = 1.0
+"""For this long after two jobs overlap, the loop does not poll: busy callers need the cores."""
+
 
 class WakefulClient(AsyncPoolClient):
     _jobs = 0
@@ -14,8 +17,8 @@ class WakefulClient(AsyncPoolClient):
 
     async def infer(self, batch: Any, **options: Any) -> Tensors:
         now = time.monotonic()
-        if self._jobs:  # Other callers keep the loop busy, and need the cores.
-            self._crowded_until = now + 1
+        if self._jobs:
+            self._crowded_until = now + CROWDED_SECONDS
         elif now > self._crowded_until:
             if not self._awake_until:
                 asyncio.get_running_loop().call_soon(self._turn)
