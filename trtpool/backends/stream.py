@@ -21,8 +21,13 @@ _SIGNATURES = {
     "cuMemHostGetFlags": (c_void_p, c_void_p),
     "cuMemsetD8Async": (c_void_p, c_ubyte, c_size_t, c_void_p),
     "cuStreamSetAttribute": (c_void_p, c_uint, c_void_p),
+    "cuStreamWaitEvent": (c_void_p, c_void_p, c_uint),
 }
 _PRIORITY = int(cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PRIORITY)
+
+STARTED, COPIED, COMPUTED = range(3)
+BRIEF_SECONDS = 0.001
+"""For a graph that computes for less than this, a change of priority costs more than it gains."""
 
 
 @cache
@@ -41,7 +46,8 @@ def _check(status: int) -> None:
 class Stream:
     """It also times a batch: `mark` each of its first three moments, and `wait` marks the end."""
 
-    def __init__(self, urgent: bool) -> None:
+    def __init__(self, urgent: bool, siblings: list["Stream"]) -> None:
+        """Unless it is urgent, it joins `siblings`: the ranked streams of one model."""
         normal, highest = check(cu.cuCtxGetStreamPriorityRange())
         flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
         self.handle = int(check(cu.cuStreamCreateWithPriority(flags, highest if urgent else normal)))
@@ -51,6 +57,9 @@ class Stream:
         self._device.has_urgent_work |= urgent
         self._priorities = range(0) if urgent else range(highest + 1, normal + 1)
         self._priority = (c_int * 16)(normal)  # A CUstreamAttrValue.
+        self._siblings, self._turn, self._is_brief = siblings, 0, False
+        if self._priorities:
+            siblings.append(self)
         self._driver = _driver()
         self._milliseconds, self._flags = c_float(), c_uint()
 
@@ -68,16 +77,24 @@ class Stream:
             _check(self._driver.cuMemsetD8Async(target, 0, nbytes, self.handle))
 
     def launch(self, graph: int) -> None:
+        if self._priorities:
+            self._take_turn()
+        _check(self._driver.cuGraphLaunch(graph, self.handle))
+
+    def _take_turn(self) -> None:
         """Each graph ranks below the one before it, and starts over at the top when the ranks run out.
 
         Graphs of equal rank end together, and the GPU then idles while all their callers prepare more.
+        One that has been overtaken by a whole round of later ones is waited for.
         """
-        if self._priorities:
-            self._device.turn = turn = self._device.turn + 1 if self._waiting else 0
-            if (priority := self._priorities[turn % len(self._priorities)]) != self._priority[0]:
-                self._priority[0] = priority
-                _check(self._driver.cuStreamSetAttribute(self.handle, _PRIORITY, self._priority))
-        _check(self._driver.cuGraphLaunch(graph, self.handle))
+        self._device.turn = self._turn = turn = self._device.turn + 1 if self._waiting else 0
+        for other in self._siblings:
+            if turn - other._turn > len(self._siblings) and other in self._waiting:
+                _check(self._driver.cuStreamWaitEvent(self.handle, other._marks[COMPUTED], 0))
+        priority = self._priorities[0 if self._is_brief else turn % len(self._priorities)]
+        if priority != self._priority[0]:
+            self._priority[0] = priority
+            _check(self._driver.cuStreamSetAttribute(self.handle, _PRIORITY, self._priority))
 
     def mark(self, moment: int) -> None:
         _check(self._driver.cuEventRecord(self._marks[moment], self.handle))
@@ -102,7 +119,9 @@ class Stream:
         _check(self._driver.cuEventQuery(event))
 
     def timing(self) -> Timing:
-        return Timing(self._seconds(0), self._seconds(1), self._seconds(2))
+        timing = Timing(self._seconds(STARTED), self._seconds(COPIED), self._seconds(COMPUTED))
+        self._is_brief = timing.compute < BRIEF_SECONDS
+        return timing
 
     def _seconds(self, stage: int) -> float:
         result = ctypes.addressof(self._milliseconds)

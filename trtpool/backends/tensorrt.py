@@ -11,6 +11,7 @@ from trtpool.errors import EngineError
 from trtpool.spec import TensorSpec
 
 if TYPE_CHECKING:
+    from trtpool.backends.stream import Stream
     from trtpool.backends.tensorrt_lane import TensorRTLane
 
 _DTYPES = {
@@ -54,6 +55,7 @@ class TensorRTEngine:
                 "here with `trtpool build model.onnx`, or serve the ONNX file itself"
             )
         self._lanes: list[TensorRTLane] = []
+        self.streams: list[Stream] = []
         CudaDevice.current.before_detach(self.close)
 
         names = [self.engine.get_tensor_name(index) for index in range(self.engine.num_io_tensors)]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from trtpool.backends.base import DeviceTensor, Targets, scatter
 from trtpool.backends.cuda import PinnedBuffer, address_of, cu
-from trtpool.backends.stream import Stream
+from trtpool.backends.stream import COMPUTED, COPIED, STARTED, Stream
 from trtpool.backends.tensorrt_binding import Bindings
 from trtpool.spec import Shape
 from trtpool.tensors import Array, Tensors, layout_of
@@ -16,14 +16,12 @@ if TYPE_CHECKING:
 STAGE_BELOW = 64 << 10
 """Pieces smaller than this cost less to gather on the CPU than to copy to or from the GPU one by one."""
 
-_STARTED, _COPIED, _COMPUTED = range(3)
-
 
 class TensorRTLane:
     """A `GpuLane`."""
 
     def __init__(self, engine: "TensorRTEngine", urgent: bool) -> None:
-        self._stream = Stream(urgent)
+        self._stream = Stream(urgent, engine.streams)
         self.stream, self.wait, self.timing = self._stream.handle, self._stream.wait, self._stream.timing
         self._bindings = Bindings(engine, self._stream)
         self._dtypes = {spec.name: spec.dtype for spec in engine.inputs + engine.outputs}
@@ -36,7 +34,7 @@ class TensorRTLane:
         self._inputs = shapes
         for name, shape in shapes.items():
             self._bindings.reserve(name, shape)
-        self._stream.mark(_STARTED)
+        self._stream.mark(STARTED)
 
     def upload(self, name: str, pieces: Sequence[Array]) -> None:
         buffer, nbytes = self._bindings.buffers[name], self._bindings.nbytes(name, self._inputs[name])
@@ -58,13 +56,13 @@ class TensorRTLane:
         self._stream.zero(buffer.address + filled, nbytes - filled)
 
     def execute(self, keep: bool = False) -> Mapping[str, Shape]:
-        self._stream.mark(_COPIED)
+        self._stream.mark(COPIED)
         try:
             self._outputs = self._bindings.launch(self._inputs, keep)
         except BaseException:
             self.wait()  # The uploads may still be reading memory that a failed job gives back.
             raise
-        self._stream.mark(_COMPUTED)
+        self._stream.mark(COMPUTED)
         return self._outputs
 
     def tensor(self, name: str) -> DeviceTensor:

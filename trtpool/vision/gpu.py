@@ -33,7 +33,7 @@ class GpuPreprocessor:
     def __init__(self, recipe: Recipe, stream: int) -> None:
         self._recipe, self._lane_stream = recipe, stream
         # nvJPEG launches a kernel per picture. At normal priority each waits behind other lanes' models.
-        self._stream = Stream(urgent=True).handle
+        self._stream = Stream(urgent=True, siblings=[]).handle
         self._filled = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
         self._kernel = Kernel("resize", **resize_macros(recipe))
         self._levels, self._table, self._pixels = DeviceBuffer(), DeviceBuffer(), DeviceBuffer()
