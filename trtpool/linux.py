@@ -78,8 +78,18 @@ def is_stopped(child: int) -> bool:
         return False
 
 
+def allowed_cores() -> set[int]:
+    return os.sched_getaffinity(0)
+
+
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0))
+    return len(allowed_cores())
+
+
+def confine(thread: int, cores: set[int]) -> None:
+    """0 is the calling thread."""
+    with contextlib.suppress(OSError):  # The cores allowed have changed.
+        os.sched_setaffinity(thread, cores)
 
 
 def has_cores_to_spare() -> bool:

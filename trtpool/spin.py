@@ -4,7 +4,6 @@ Waking an idle core takes 20 to 50 microseconds, and one job's round trip would 
 are plentiful, a thread that has just had work polls for more for a moment. An idle pool never spins.
 """
 
-import contextlib
 import os
 from typing import Any
 
@@ -32,7 +31,7 @@ class Companion:
 
     def __init__(self) -> None:
         self._threads: list[int] = []
-        self._cores = os.sched_getaffinity(0)
+        self._cores = linux.allowed_cores()
         self._core: int | None = None
 
     def give_way(self) -> None:
@@ -50,5 +49,4 @@ class Companion:
         self._core = core
         self._threads = self._threads or linux.threads_named("ZMQbg/IO/0")[:1]
         for thread in self._threads:
-            with contextlib.suppress(OSError):  # The cores allowed have changed.
-                os.sched_setaffinity(thread, self._cores if core is None else {core})
+            linux.confine(thread, self._cores if core is None else {core})

@@ -27,6 +27,14 @@ def job(act, tag=0, rows=1):
     return np.tile(np.array([act, tag, 0, 0], np.float32), (rows, 1))
 
 
+def name_input(inputs):
+    return {"x": inputs["input"]}
+
+
+def count_cores(outputs):
+    return {"cores": [len(os.sched_getaffinity(0))]}
+
+
 def obey(outputs):
     act, tag = (int(value) for value in (outputs["y"][0, :2] - 1) / 2)
     match act:

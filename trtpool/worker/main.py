@@ -7,20 +7,22 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import msgpack
 import zmq
 
 from trtpool import linux, protocol, spin
-from trtpool.backends.base import Device
+from trtpool.backends.base import Device, Timing
 from trtpool.channel import Channel
 from trtpool.errors import PoolError
+from trtpool.worker.huddle import SHORT_SECONDS, Huddle
 from trtpool.worker.loading import load_models
 from trtpool.worker.memory import Segments
 from trtpool.worker.model import Model
 from trtpool.worker.orders import Orders, sink_address
+from trtpool.worker.runner import Outcome, WirePart
 
 if TYPE_CHECKING:
     from trtpool.backends.cuda import CudaDevice
@@ -53,6 +55,8 @@ class Worker:
         self._free_lanes: dict[str, list[int]] = {}
         self._busy: set[int] = set()
         self._companion = spin.Companion() if cuda and cuda.spins else None
+        self._huddle = Huddle() if cuda and cuda.spins else None
+        self._huddles = dict.fromkeys(orders.config.models, False)
 
     def run(self) -> None:
         threading.Thread(target=self._guard, args=(self._obey,), daemon=True).start()
@@ -113,16 +117,24 @@ class Worker:
             while True:
                 name, parts = msgpack.unpackb(self._receive(batches), use_list=False)
                 self._busy.add(slot)
-                lane = heapq.heappop(self._free_lanes[name])
-                with self._device.active():
-                    timing, outcomes = self._models[name].runners[lane].run(parts, self._segments)
-                    if not all(layout for layout, _ in outcomes):
-                        self._free_memory()  # Raises if the job that failed has ruined the CUDA context.
-                heapq.heappush(self._free_lanes[name], lane)
+                timing, outcomes = self._run_batch(name, parts)
                 reply = (self._orders.number, slot, timing, outcomes)
                 large = any(data and len(data) > protocol.INLINE_BYTES for _, data in outcomes)
                 sink.send(msgpack.packb(reply) if large else pack(reply), copy=not large)
                 self._busy.discard(slot)
+
+    def _run_batch(self, name: str, parts: Sequence[WirePart]) -> tuple[Timing, list[Outcome]]:
+        model, started = self._models[name], time.monotonic()
+        if self._huddle:
+            self._huddle.place(self._huddles[name], started)
+        lane = heapq.heappop(self._free_lanes[name])
+        with self._device.active():
+            timing, outcomes = model.runners[lane].run(parts, self._segments)
+            if not all(layout for layout, _ in outcomes):
+                self._free_memory()  # Raises if the job that failed has ruined the CUDA context.
+        heapq.heappush(self._free_lanes[name], lane)
+        self._huddles[name] = model.only_replays and time.monotonic() - started < SHORT_SECONDS
+        return timing, outcomes
 
     def _receive(self, batches: zmq.Socket[bytes]) -> bytes:
         """A lone caller's next job comes within moments, and to the slot that was used last."""

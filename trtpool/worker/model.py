@@ -53,6 +53,8 @@ class Model:
 
         if has_rows := _has_rows(inputs):
             self._spec = replace(self._spec, batch_sizes=self._batch_sizes(), pad_lengths=self._pad_lengths())
+        self.only_replays = bool(gpu and not self._has_stages and self._expected_shapes())
+        """No batch decodes, compiles or calls a hook, any of which may need several cores."""
         lane = self._warm_lane(urgent)
         experiment, rounding = partial(run, lane), GPU_ROUNDING if gpu else CPU_ROUNDING
         if config.independent_rows and not has_rows:
