@@ -53,8 +53,10 @@ def read_pictures(table: Array, buffer: Any) -> list[Array]:
     return pictures
 
 
-def write_bytes(data: Any, buffer: Any) -> None:
-    _copy_all([(np.frombuffer(buffer, np.uint8), np.frombuffer(data, np.uint8))], len(data))
+def write_bytes(pairs: Sequence[tuple[Any, Any]]) -> None:
+    """Each pair is a buffer, and the bytes for it."""
+    arrays = [(np.frombuffer(buffer, np.uint8), np.frombuffer(data, np.uint8)) for buffer, data in pairs]
+    _copy_all(arrays, sum([len(data) for _, data in arrays]))
 
 
 def _copy_all(pairs: list[tuple[Array, Array]], nbytes: int) -> None:

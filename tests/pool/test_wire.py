@@ -14,10 +14,11 @@ from hypothesis import strategies as st
 
 from tests import models
 from tests.models import rows
-from tests.pool.serving import PATIENCE, assert_right, hooked
+from tests.pool.serving import PATIENCE, assert_right, hooked, segments, until
 from trtpool import linux, protocol
 from trtpool.channel import Channel
 from trtpool.protocol import ANSWER, CANCEL, DONE, DROP, FAILED, HELLO, RELOAD, SEGMENT, STATUS, SUBMIT
+from trtpool.supervisor.router import ASIDE_BYTES, TURNS_ASIDE
 from trtpool.tensors import Layout
 
 X = np.ones((1, 4), np.float32)
@@ -198,6 +199,25 @@ def test_tcp_clients_cannot_reload_or_exceed_the_job_size(pool):
         assert "limits.job_bytes" in raw.expect(FAILED)[3]
         raw.send(*changed(data=None), attachment=X.tobytes())
         assert np.frombuffer(raw.expect(DONE)[3], np.float32).tolist() == [3] * 4
+
+
+def test_large_payloads_over_tcp_keep_their_order_and_leave_nothing_behind(serve):
+    pool = serve(listen=["ipc://pool.sock", "tcp://127.0.0.1:0"], lanes=1)
+    large, held = rows(ASIDE_BYTES // 16), pool.hold()
+    job = {"layout": Layout.of({"x": large}).wire, "data": None}
+    with contextlib.closing(Tcp(pool.tcp)) as raw:
+        raw.greet()
+        for number in range(3 * TURNS_ASIDE):
+            raw.send(*changed(id=number, model="m" if number % 2 else "none", **job), attachment=large)
+            raw.send(CANCEL, number, False)
+        refusals = dict(raw.expect(FAILED)[1::2] for _ in range(3 * TURNS_ASIDE))
+        assert all(("cancelled" if n % 2 else "no 'none'") in refusals[n] for n in range(3 * TURNS_ASIDE))
+        for _ in range(TURNS_ASIDE):  # The first has the client expelled while the others are being copied.
+            raw.send(*changed(priority=1000, **job), attachment=large)
+        assert raw.expect(FAILED)[1] is None
+    held.finish()
+    until(lambda: not segments(pool.process.pid))
+    assert_unharmed(pool)
 
 
 def test_a_client_reaches_only_its_own_memory(pool):

@@ -1,28 +1,27 @@
 """Clients on other machines: a ZeroMQ ROUTER, with CURVE if it is configured."""
 
 import contextlib
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
-import msgpack
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
 
 from trtpool import linux, payload, protocol, tcp
 from trtpool.address import Address
-from trtpool.arena import Arena
 from trtpool.config.pool import CurveConfig
-from trtpool.errors import ConfigError, PoolError, ProtocolError
-from trtpool.lending import Lender
-from trtpool.protocol import Block
+from trtpool.errors import ConfigError
 from trtpool.spin import has_message
 from trtpool.supervisor.desk import Desk
-from trtpool.supervisor.jobs import Job
-from trtpool.supervisor.peers import Peer
+from trtpool.supervisor.remote import Arrival, TcpPeer
 from trtpool.supervisor.site import Site
-from trtpool.tensors import parse_layout
 
 MESSAGES_PER_TURN = 256
+BYTES_PER_TURN = 8 << 20
+ASIDE_BYTES = 2 << 20
+"""If a turn's payloads add up to this, another thread copies them to shared memory while the loop goes on."""
+TURNS_ASIDE = 4
 
 
 class AuthorisedKeys:
@@ -60,7 +59,12 @@ class Router:
             cleanup.callback(authenticator.stop)
             tcp.use_secret(self.socket, curve.secret_key)
             self.socket.curve_server = True
+        self._turns: deque[tuple[list[Arrival], Future[None] | None]] = deque()
+        self._copied = cleanup.enter_context(contextlib.closing(linux.Bell()))
+        self._copiers = cleanup.enter_context(ThreadPoolExecutor(TURNS_ASIDE, "trtpool-tcp"))
         site.loop.watch(self.socket.fileno(), self.read)
+        site.loop.watch(self._copied.fileno(), self._on_copied)
+        cleanup.callback(site.loop.forget, self._copied.fileno())
 
     def listen(self, address: Address) -> str:
         """Returns the address with its real port."""
@@ -73,101 +77,36 @@ class Router:
 
     def read(self) -> bool:
         """True if there may be more. The loop calls this too: a send can swallow the descriptor's signal."""
-        for turn in range(MESSAGES_PER_TURN):
-            if not has_message(self.socket):
-                return turn > 0
+        arrivals: list[Arrival] = []
+        nbytes = 0
+        while len(arrivals) < MESSAGES_PER_TURN and nbytes < BYTES_PER_TURN and has_message(self.socket):
             route, header, *frames = self.socket.recv_multipart(copy=False)
             peer = self.peers.get(route.bytes) or TcpPeer(self, route.bytes, self._site, self._desk)
-            peer.frames = frames
-            try:
-                self._desk.hear(peer, [_decode(header.buffer)])
-            except ProtocolError as error:
-                self._desk.expel(peer, error)
-            peer.frames = []
-        return True
+            arrivals.append(Arrival(peer, header, frames))
+            nbytes += sum(map(len, frames))
+        if arrivals:
+            self._turns.append((arrivals, self._copy_aside(arrivals) if nbytes >= ASIDE_BYTES else None))
+            self._hear_turns()
+        return bool(arrivals)
 
+    def _copy_aside(self, arrivals: list[Arrival]) -> Future[None]:
+        pairs = [pair for arrival in arrivals if (pair := arrival.peer.reserve(arrival))]
+        copy = self._copiers.submit(payload.write_bytes, pairs)
+        copy.add_done_callback(lambda _: self._copied.ring())
+        return copy
 
-def _decode(header: memoryview) -> Any:
-    if len(header) > protocol.MAX_HEADER_BYTES:
-        raise ProtocolError(f"a message is longer than {protocol.MAX_HEADER_BYTES} bytes")
-    try:
-        return msgpack.unpackb(header, use_list=False, **protocol.UNTRUSTED)
-    except (ValueError, TypeError, msgpack.UnpackException) as error:
-        raise ProtocolError(f"a message is not valid: {error!r}") from None
+    def _on_copied(self) -> None:
+        self._copied.clear()
+        self._hear_turns()
 
-
-class TcpPeer(Peer):
-    """The supervisor keeps an arena on the client's behalf, so that workers need not know the difference."""
-
-    is_local = False
-
-    def __init__(self, router: Router, route: bytes, site: Site, desk: Desk) -> None:
-        super().__init__(site, next(desk.numbers), desk.limits.job_bytes)
-        self._router, self._route = router, route
-        self._arena = Arena(self.first_segment, self.add_segment, self.drop_segment)
-        self._lender = Lender(self._arena)
-        self._results: list[tuple[bytes, Any]] = []
-        self.frames: list[zmq.Frame] = []
-        router.peers[route] = self
-
-    def measure(self, data: Any, result: Any) -> tuple[int, int]:
-        match data, self.frames, result or 0:
-            case (bytes(), [], int(room)) if room >= 0:
-                return len(data), room
-            case (None, [frame], int(room)) if room >= 0:
-                return len(frame), room
-        raise ProtocolError("a job over TCP needs its payload in the message or in one frame")
-
-    def place(self, data: Any, result: Any) -> tuple[bytes | Block, Block | None]:
-        if data is None:
-            data = self._lender.allocate(len(self.frames[0]))
-            payload.write_bytes(self.frames[0].buffer, self._arena.view(data))
-        try:
-            return data, self._lender.allocate(result) if result else None
-        except PoolError:
-            self._free(data)
-            raise
-
-    def finish(self, job: Job) -> None:
-        super().finish(job)
-        self._free(*job.request[1:])
-
-    def _free(self, *blocks: bytes | Block | None) -> None:
-        for block in blocks:
-            if type(block) is tuple:
-                self._arena.free(block)
-
-    def release(self) -> None:
-        # The arena and this peer refer to each other, so its memory would wait for the garbage collector.
-        self._results.clear()
-        if self._sizes:
-            self._lender.take_back()
-            self._arena.trim(0)
-        super().release()  # Drops those that results are still being sent from.
-
-    def send_result(self, job: Job, layout: bytes, data: Any) -> None:
-        if data is not None:
-            super().send_result(job, layout, data)
-        elif not self.is_gone:
-            nbytes = parse_layout(layout).nbytes
-            result = memoryview(self._lender.keep_result(job.request[2], nbytes))[:nbytes]
-            job.request = *job.request[:2], None  # The block is ZeroMQ's until it has been sent.
-            self._results.append((msgpack.packb((protocol.DONE, job.id, layout, None)), result))
-
-    def ping(self) -> None:
-        self._lender.take_back()
-        self._arena.trim()
-        super().ping()
-
-    def flush(self) -> None:
-        messages = [(b"".join(self.outbox),), *self._results] if self.outbox else list(self._results)
-        self.outbox.clear()
-        self._results.clear()
-        try:
-            for frames in messages:
-                self._router.socket.send_multipart((self._route, *frames), zmq.NOBLOCK, copy=False)
-        except zmq.ZMQError as error:
-            raise ConnectionError(error) from None
-
-    def hang_up(self) -> None:
-        del self._router.peers[self._route]
+    def _hear_turns(self) -> None:
+        """In the order they came, so that a cancellation cannot overtake its job."""
+        while self._turns:
+            arrivals, copy = self._turns[0]
+            if copy:
+                if len(self._turns) <= TURNS_ASIDE and not copy.done():
+                    return
+                copy.result()
+            self._turns.popleft()
+            for arrival in arrivals:
+                arrival.peer.hear(arrival)
