@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests import models
-from trtpool import ConfigError, JobError, Pool
+from trtpool import ConfigError, JobError, Pool, PoolClient
 
 HOOKS = """
 import numpy as np
@@ -46,3 +46,13 @@ def test_a_result_past_the_limits_fails_only_its_job(client, word):
 def test_a_failed_load_names_the_model_once(tmp_path):
     with pytest.raises(ConfigError, match=r"^model 'm': `image:` needs"):
         Pool({"models": {"m": models.entry(tmp_path, "affine", image=True)}, "devices": "cpu"}).start()
+
+
+def test_a_sole_input_arrives_whole_in_any_byte_order_and_strides(serve, tmp_path):
+    entry = models.entry(tmp_path, "affine", before="tests.pool.hooks:name_input")
+    pool = serve(models={"m": entry}, listen=["ipc://pool.sock", "tcp://127.0.0.1:0"])
+    for address in (pool.address, pool.tcp):
+        with PoolClient(address) as client:
+            for x in (models.rows(2), models.rows(2000)):
+                for same in (x, x.astype(">f4"), np.asfortranarray(x), np.broadcast_to(x, x.shape)):
+                    np.testing.assert_allclose(client.infer(same)["y"], x * 2 + 1, atol=1e-5)

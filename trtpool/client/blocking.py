@@ -34,8 +34,8 @@ class PoolClient(BaseClient):
     def infer(
         self, batch: Any, *, model: str | None = None, timeout: float | None = None, priority: int = 0
     ) -> Tensors:
-        """Run a job and wait for its result."""
-        future, _ = self._submit(batch, model, timeout, priority, is_watched=False)
+        """Run a job and wait for its result. The batch must stay as it is until then."""
+        future, _ = self._submit(batch, model, timeout, priority, is_watched=False, is_kept=True)
         try:
             result: Tensors = future.result()
             return result
@@ -78,7 +78,13 @@ class PoolClient(BaseClient):
                 unwanted.cancel()
 
     def _submit(
-        self, batch: Any, model: str | None, timeout: float | None, priority: int, is_watched: bool
+        self,
+        batch: Any,
+        model: str | None,
+        timeout: float | None,
+        priority: int,
+        is_watched: bool,
+        is_kept: bool = False,
     ) -> tuple[JobFuture, Request]:
         deadline = deadline_after(timeout, priority)
         session = self._with_models(deadline)
@@ -86,6 +92,7 @@ class PoolClient(BaseClient):
         assert future.call
         try:
             request = encode(session, batch, model)
+            request.is_kept = is_kept
             if empty := request.plan.empty_result:
                 future.settle(empty.views(bytearray()))
                 return future, request

@@ -78,11 +78,9 @@ class Ledger:
         call.target = lender.allocate(room) if room else None
         if request.nbytes <= INLINE_BYTES:
             return None, call.target
-        if isinstance(request.content, dict) and len(request.content) == 1:
-            (array,) = request.content.values()
-            if block := lender.locate(array):
-                call.buffer = array
-                return block, call.target
+        if (array := request.only_array) is not None and (block := lender.locate(array)):
+            call.buffer = array
+            return block, call.target
         call.source = lender.allocate(request.nbytes)
         return call.source, call.target
 

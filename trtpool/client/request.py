@@ -44,6 +44,8 @@ class Request:
     plan: Plan
     content: Tensors | list[Array]
     nbytes: int
+    is_kept: bool = False
+    """The caller leaves its arrays alone until the job has ended."""
 
     def write(self, buffer: Any) -> None:
         if isinstance(self.content, list):
@@ -51,11 +53,27 @@ class Request:
         else:
             payload.write_tensors(self.plan.layout, self.content, buffer)
 
-    def to_bytes(self) -> bytes | bytearray:
+    @property
+    def only_array(self) -> Array | None:
+        """The sole input, if its elements need no conversion, as those of another byte order do."""
         if isinstance(self.content, dict) and len(self.content) == 1:
-            return next(iter(self.content.values())).tobytes()
+            (array,) = self.content.values()
+            return array if array.dtype == self.plan.layout.fields[0].dtype else None
+        return None
+
+    def to_bytes(self) -> bytes | bytearray:
+        if (array := self.only_array) is not None:
+            return array.tobytes()
         self.write(buffer := bytearray(self.nbytes))
         return buffer
+
+    def to_frame(self) -> Array:
+        """Bytes that stay as they are until they have been sent."""
+        array = self.only_array
+        if self.is_kept and array is not None and array.flags.c_contiguous:
+            return array.reshape(-1).view(np.uint8)
+        self.write(frame := np.empty(self.nbytes, np.uint8))
+        return frame
 
 
 class Encoder:

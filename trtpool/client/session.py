@@ -65,7 +65,7 @@ class Session:
             elif request.nbytes <= INLINE_BYTES:
                 data = request.to_bytes()
             elif data is None:
-                request.write(frame := np.empty(request.nbytes, np.uint8))
+                frame = request.to_frame()
         except BaseException:
             with self._lock:
                 ledger.retire(call.id)
