@@ -133,7 +133,7 @@ ROWS = (
         (Target("p50", "peer", 0.5, at_most=True), Target("added", "ceiling", 0.35, at_most=True),
          Target("tail", "", 1.5, at_most=True), *_GATEWAYS), processes=1, instances=(1,)),
     Row("minilm", "MiniLM: 64 callers, lengths 8 to 256", MINILM, ("trtpool", *PEERS), (_rate("peer", 2),),
-        callers=8, instances=(2, 4)),
+        callers=8, instances=(4, 8)),
     Row("jpeg", "500x375 JPEGs to labels: 16 callers, 32 each", PICTURES, ("trtpool", *PEERS),
         (_rate("", 15_000), _rate("peer", 2)), rows=32, callers=2, instances=(2, 6), data="jpegs"),
     Row("frames", "1080p frames to labels: 8 callers, 4 each", PICTURES, ("trtpool", *PEERS),
