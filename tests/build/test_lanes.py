@@ -11,7 +11,7 @@ OPEN_SIZES = {"x": {"min": [1, 3, 64, 224], "opt": [1, 3, 224, 224], "max": [1, 
 
 
 def write_residual_net(path, height):
-    """ResNet's first stage, repeated."""
+    """A short ResNet-50. With the first stage alone, kernels that overlap do no harm."""
     rng, weights = np.random.default_rng(0), {}
 
     def conv(name, source, inward, outward, size, stride=1, gain=1.4):
@@ -23,14 +23,20 @@ def write_residual_net(path, height):
 
     steps = [conv("stem", "x", 3, 64, 7, 2), "lit = Relu(stem)"]
     steps += ["x0 = MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>(lit)"]
-    steps += [conv("wide", "x0", 64, 256, 1)]
-    for n in range(12):
-        steps += [conv(f"p{n}", f"x{n}", 256 if n else 64, 64, 1), f"q{n} = Relu(p{n})"]
-        steps += [conv(f"r{n}", f"q{n}", 64, 64, 3), f"s{n} = Relu(r{n})"]
-        steps += [conv(f"t{n}", f"s{n}", 64, 256, 1, gain=0.3)]
-        steps += [f"u{n} = Add(t{n}, {f'x{n}' if n else 'wide'})", f"x{n + 1} = Relu(u{n})"]
-    steps += ["y = GlobalAveragePool(x12)"]
-    text = f"(float[n,3,{height},224] x) => (float[n,256,1,1] y) {{ {' '.join(steps)} }}"
+    inward = 64
+    for n, width in enumerate([64, 64, 128, 128, 256, 256, 512, 512]):
+        widens = inward != 4 * width
+        stride = 2 if n and widens else 1
+        steps += [conv(f"p{n}", f"x{n}", inward, width, 1), f"q{n} = Relu(p{n})"]
+        steps += [conv(f"r{n}", f"q{n}", width, width, 3, stride), f"s{n} = Relu(r{n})"]
+        steps += [conv(f"t{n}", f"s{n}", width, 4 * width, 1, gain=0.3)]
+        steps += [conv(f"v{n}", f"x{n}", inward, 4 * width, 1, stride, gain=1)] if widens else []
+        steps += [f"u{n} = Add(t{n}, {'v' if widens else 'x'}{n})", f"x{n + 1} = Relu(u{n})"]
+        inward = 4 * width
+    steps += ["pooled = GlobalAveragePool(x8)", "flat = Flatten(pooled)", "y = Gemm<transB = 1>(flat, w, b)"]
+    weights["w"] = rng.normal(0, 0.02, (1000, inward)).astype("f")
+    weights["b"] = rng.normal(0, 0.1, 1000).astype("f")
+    text = f"(float[n,3,{height},224] x) => (float[n,1000] y) {{ {' '.join(steps)} }}"
     return graphs.write(path, text, **weights)
 
 
