@@ -3,6 +3,7 @@
 import itertools
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,7 +15,22 @@ from tests.pool.serving import PATIENCE
 from trtpool import PoolClient
 
 X = rows(1, 3, 64, 64)
+
+
+def let_another_thread_read(client):
+    reading = threading.Event()
+
+    def read():
+        with client._session.reader._turn:
+            reading.set()
+            time.sleep(0.02)
+
+    threading.Thread(target=read).start()
+    reading.wait()
+
+
 USES = {
+    "follow": lambda client: client.submit(X).result(),
     "infer": lambda client: client.infer(X),
     "submit": lambda client: client.submit(X, timeout=PATIENCE).result(),
     "map": lambda client: list(client.map([X] * 3, window=2)),
@@ -51,6 +67,7 @@ def interrupted(use, client, point):
 @pytest.mark.parametrize("use", USES)
 def test_a_client_serves_other_threads_and_closes_after_an_interrupt(pool, use):
     def go_on(client):
+        assert client._session.reader._needed >= 0  # Or it would read only once a second.
         done = threading.Event()
         future = client.submit(X)
         future.add_done_callback(lambda _: done.set())  # Only the background thread can see to this.
@@ -62,6 +79,8 @@ def test_a_client_serves_other_threads_and_closes_after_an_interrupt(pool, use):
     for point in itertools.count():
         client = PoolClient(pool.address)
         client.infer(X)
+        if use == "follow":
+            let_another_thread_read(client)
         was_interrupted = interrupted(USES[use], client, point)
         other.submit(go_on, client).result(20)
         if not was_interrupted:

@@ -42,9 +42,11 @@ class JobFuture(Future[Any]):
     def _when_done(self, get: Callable[[float | None], Any], timeout: float | None) -> Any:
         try:
             return get(self._attend(timeout))
-        except BaseException:
+        except BaseException as error:
             interrupts.release(self._condition)
             self._session.recover()
+            if type(error) is RuntimeError and error.__context__:
+                raise error.__context__ from None  # Ctrl-C came just as Condition.wait let go of its lock.
             raise
 
     def _attend(self, timeout: float | None) -> float | None:

@@ -62,10 +62,11 @@ class Ledger:
 
     def enter(self, call: Call) -> None:
         call.id = next(self._ids)
+        wants_watching, call.is_watched = call.is_watched, False
         self.calls[call.id] = call
         self._nbytes += call.nbytes
-        if call.is_watched:
-            self._count_watched(1)
+        if wants_watching:
+            self.watch(call)
 
     def enter_job(self, call: Call, request: Request) -> tuple[Block | None, Block | int | None]:
         """Returns where the payload is to lie, and the room for the result: a block, or over TCP a size."""
@@ -86,8 +87,8 @@ class Ledger:
 
     def watch(self, call: Call) -> None:
         if not call.is_watched and call.id in self.calls:
+            self._count_watched(1)  # First: if Ctrl-C comes between, a count that is too high does no harm.
             call.is_watched = True
-            self._count_watched(1)
 
     def result(self, call: Call, wire: bytes, data: Any) -> Tensors:
         assert call.plan
