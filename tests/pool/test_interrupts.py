@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 from tests import models
 from tests.models import rows
-from tests.pool.serving import PATIENCE
+from tests.pool.serving import PATIENCE, run
 from trtpool import PoolClient
 
 X = rows(1, 3, 64, 64)
@@ -86,3 +86,26 @@ def test_a_client_serves_other_threads_and_closes_after_an_interrupt(pool, use):
         if not was_interrupted:
             break
     assert point > 20
+
+
+UNMAPS = """
+import mmap, signal, sys, numpy as np, trtpool
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+with trtpool.PoolClient(sys.argv[1]) as client:
+    client.infer(np.ones((1, 4), "f"))
+    memory = mmap.mmap(-1, 200 << 20)
+    batch = np.ndarray((len(memory) // 16, 4), "f", memory)
+    try:
+        signal.setitimer(signal.ITIMER_REAL, 0.01)
+        client.infer(batch)
+    except KeyboardInterrupt:
+        del batch
+        memory.close()
+    print(client.infer(np.ones((1, 4), "f"))["y"].sum())
+"""
+
+
+def test_a_batch_may_be_unmapped_once_infer_is_interrupted(serve):
+    pool = serve(listen=["ipc://pool.sock", "tcp://127.0.0.1:0"])
+    result = run(sys.executable, "-c", UNMAPS, pool.tcp)
+    assert (result.returncode, result.stdout) == (0, "12.0\n"), result.stderr

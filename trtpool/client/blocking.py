@@ -35,7 +35,7 @@ class PoolClient(BaseClient):
         self, batch: Any, *, model: str | None = None, timeout: float | None = None, priority: int = 0
     ) -> Tensors:
         """Run a job and wait for its result. The batch must stay as it is until then."""
-        future, _ = self._submit(batch, model, timeout, priority, is_watched=False, is_kept=True)
+        future, _ = self._submit(batch, model, timeout, priority, is_watched=False, is_kept=timeout is None)
         try:
             result: Tensors = future.result()
             return result

@@ -45,7 +45,7 @@ class JobFuture(Future[Any]):
         except BaseException as error:
             interrupts.release(self._condition)
             self._session.recover()
-            if type(error) is RuntimeError and error.__context__:
+            if type(error) is RuntimeError and isinstance(error.__context__, KeyboardInterrupt):
                 raise error.__context__ from None  # Ctrl-C came just as Condition.wait let go of its lock.
             raise
 

@@ -68,10 +68,11 @@ class Request:
         return buffer
 
     def to_frame(self) -> Array:
-        """Bytes that stay as they are until they have been sent."""
-        array = self.only_array
-        if self.is_kept and array is not None and array.flags.c_contiguous:
-            return array.reshape(-1).view(np.uint8)
+        """ZeroMQ may read it even after the job has failed, so it is never memory that could be unmapped."""
+        if self.is_kept and (array := self.only_array) is not None and array.flags.c_contiguous:
+            owner = array if array.base is None else array.base
+            if isinstance(owner, np.ndarray) and owner.flags.owndata:
+                return array.reshape(-1).view(np.uint8)
         self.write(frame := np.empty(self.nbytes, np.uint8))
         return frame
 
