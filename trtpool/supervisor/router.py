@@ -59,7 +59,7 @@ class Router:
             cleanup.callback(authenticator.stop)
             tcp.use_secret(self.socket, curve.secret_key)
             self.socket.curve_server = True
-        self._turns: deque[tuple[list[Arrival], Future[None] | None]] = deque()
+        self._turns: deque[tuple[list[Arrival], Future[None]]] = deque()
         self._copied = cleanup.enter_context(contextlib.closing(linux.Bell()))
         self._copiers = cleanup.enter_context(ThreadPoolExecutor(TURNS_ASIDE, "trtpool-tcp"))
         site.loop.watch(self.socket.fileno(), self.read)
@@ -84,9 +84,13 @@ class Router:
             peer = self.peers.get(route.bytes) or TcpPeer(self, route.bytes, self._site, self._desk)
             arrivals.append(Arrival(peer, header, frames))
             nbytes += sum(map(len, frames))
-        if arrivals:
-            self._turns.append((arrivals, self._copy_aside(arrivals) if nbytes >= ASIDE_BYTES else None))
+        if nbytes >= ASIDE_BYTES:
+            self._turns.append((arrivals, self._copy_aside(arrivals)))
             self._hear_turns()
+        elif self._turns:  # They keep their place, so that a cancellation cannot overtake its job.
+            self._turns[-1][0].extend(arrivals)
+        else:
+            _hear(arrivals)
         return bool(arrivals)
 
     def _copy_aside(self, arrivals: list[Arrival]) -> Future[None]:
@@ -100,13 +104,12 @@ class Router:
         self._hear_turns()
 
     def _hear_turns(self) -> None:
-        """In the order they came, so that a cancellation cannot overtake its job."""
-        while self._turns:
-            arrivals, copy = self._turns[0]
-            if copy:
-                if len(self._turns) <= TURNS_ASIDE and not copy.done():
-                    return
-                copy.result()
-            self._turns.popleft()
-            for arrival in arrivals:
-                arrival.peer.hear(arrival)
+        while self._turns and (self._turns[0][1].done() or len(self._turns) > TURNS_ASIDE):
+            arrivals, copy = self._turns.popleft()
+            copy.result()
+            _hear(arrivals)
+
+
+def _hear(arrivals: list[Arrival]) -> None:
+    for arrival in arrivals:
+        arrival.peer.hear(arrival)
