@@ -57,7 +57,7 @@ class Stream:
         self._device.has_urgent_work |= urgent
         self._priorities = range(0) if urgent else range(highest + 1, normal + 1)
         self._priority = (c_int * 16)(normal)  # A CUstreamAttrValue.
-        self._siblings, self._turn, self._is_brief = siblings, 0, False
+        self._siblings, self._age, self._is_brief = siblings, 0, False
         if self._priorities:
             siblings.append(self)
         self._driver = _driver()
@@ -87,9 +87,10 @@ class Stream:
         Graphs of equal rank end together, and the GPU then idles while all their callers prepare more.
         One that has been overtaken by a whole round of later ones is waited for.
         """
-        self._device.turn = self._turn = turn = self._device.turn + 1 if self._waiting else 0
+        self._device.turn = turn = self._device.turn + 1 if self._waiting else 0
         for other in self._siblings:
-            if turn - other._turn > len(self._siblings) and other in self._waiting:
+            other._age = 0 if other is self else other._age + 1
+            if other._age > len(self._siblings) and other in self._waiting:
                 _check(self._driver.cuStreamWaitEvent(self.handle, other._marks[COMPUTED], 0))
         priority = self._priorities[0 if self._is_brief else turn % len(self._priorities)]
         if priority != self._priority[0]:
