@@ -88,10 +88,9 @@ class Batcher:
             if name not in padding.values:
                 merged[name] = np.concatenate([job[name] for job in jobs])
                 continue
-            # One np.full for the whole would release the GIL, which costs more than the filling.
-            blank = bytearray(np.full(first.shape[2:], padding.values[name], first.dtype).tobytes())
-            shape = rows, length, *first.shape[2:]
-            merged[name] = padded = np.ndarray(shape, first.dtype, blank * (rows * length))
+            merged[name] = padded = np.full(
+                (rows, length, *first.shape[2:]), padding.values[name], first.dtype
+            )
             row = 0
             for job in jobs:
                 array = job[name]
