@@ -57,10 +57,11 @@ def as_array(name: str, value: object) -> Array:
         raise InputError(f"input {name!r} is not an array: {error}") from None
 
 
-def unboxed(array: Array) -> Array:
-    """Strings that are held as Python objects, as pandas holds them, in NumPy's own text type."""
-    is_text = array.dtype.hasobject and all(isinstance(item, str) for item in array.flat)
-    return np.array(array.tolist(), str).reshape(array.shape) if is_text else array
+def native(array: Array) -> Array:
+    """In a type that a layout can name: this machine's byte order, and NumPy's own text for pandas's."""
+    if array.dtype.hasobject and all(isinstance(item, str) for item in array.flat):
+        array = np.array(array.tolist(), str).reshape(array.shape)
+    return array.astype(dtype_of(name_of(array.dtype)), copy=False)
 
 
 def convert(array: Array, spec: TensorSpec) -> Array:

@@ -20,8 +20,8 @@ from trtpool.tensors import (
     dtype_of,
     layout_of,
     name_of,
+    native,
     parse_layout,
-    unboxed,
 )
 
 MAX_REMEMBERED = 4096
@@ -55,10 +55,8 @@ class Request:
 
     @property
     def only_array(self) -> Array | None:
-        """The sole input, if its elements need no conversion, as those of another byte order do."""
         if isinstance(self.content, dict) and len(self.content) == 1:
-            (array,) = self.content.values()
-            return array if array.dtype == self.plan.layout.fields[0].dtype else None
+            return next(iter(self.content.values()))
         return None
 
     def to_bytes(self) -> bytes | bytearray:
@@ -105,7 +103,7 @@ class Encoder:
             tensors = {spec.name: convert(as_array(spec.name, batch[spec.name]), spec) for spec in inputs}
             key: Any = tuple([array.shape for array in tensors.values()])
         else:
-            tensors = {name: unboxed(as_array(name, value)) for name, value in batch.items()}
+            tensors = {name: native(as_array(name, value)) for name, value in batch.items()}
             key = tuple([(name, name_of(array.dtype), array.shape) for name, array in tensors.items()])
         plan = self._plans.get(key)
         if plan is None:

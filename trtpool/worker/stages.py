@@ -12,7 +12,7 @@ from trtpool.backends.base import Lane
 from trtpool.config import ModelConfig
 from trtpool.errors import ConfigError, InputError, JobError, PoolError
 from trtpool.spec import PICTURES, ModelSpec, TensorSpec
-from trtpool.tensors import MAX_NAME_BYTES, MAX_RANK, MAX_TENSORS, Array, Tensors, dtype_of, name_of, unboxed
+from trtpool.tensors import MAX_NAME_BYTES, MAX_RANK, MAX_TENSORS, Array, Tensors, dtype_of, native
 from trtpool.vision.decode import as_bgr, decode
 from trtpool.vision.pictures import as_picture
 from trtpool.vision.pipeline import GpuPipeline, Pipeline, make_task
@@ -164,14 +164,14 @@ def _named_arrays(result: object) -> Tensors:
     if not isinstance(result, Mapping):
         raise TypeError(f"expected a dict of arrays by name, but got {type(result).__name__}")
     # Copied, because a hook may hand out the same buffer for the next job of the batch.
-    arrays = {str(name): unboxed(np.array(value, order="C")) for name, value in result.items()}
+    arrays = {str(name): native(np.array(value, order="C")) for name, value in result.items()}
     if len(arrays) > MAX_TENSORS or any(
         len(name.encode()) > MAX_NAME_BYTES or array.ndim > MAX_RANK for name, array in arrays.items()
     ):
         raise ValueError(
             f"the limits are {MAX_TENSORS} arrays, {MAX_RANK} axes and names of {MAX_NAME_BYTES} bytes"
         )
-    return {name: array.astype(dtype_of(name_of(array.dtype)), copy=False) for name, array in arrays.items()}
+    return arrays
 
 
 def _pixels(result: object) -> Array:
